@@ -1,0 +1,3 @@
+//! The `snugmem` command.
+
+fn main() {}

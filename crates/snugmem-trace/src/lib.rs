@@ -1,0 +1,1 @@
+//! Reads allocation traces and replays them.

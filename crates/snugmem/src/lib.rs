@@ -1,0 +1,13 @@
+//! A device-memory manager that holds what is live, plus 2%.
+
+#![no_std]
+
+extern crate alloc;
+#[cfg(any(feature = "std", test))]
+extern crate std;
+
+mod backend;
+mod storage;
+
+pub use backend::*;
+pub use storage::*;

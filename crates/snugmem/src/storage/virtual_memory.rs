@@ -1,0 +1,70 @@
+//! The contract of a device that keeps addresses and physical memory apart.
+
+use super::{ComputeStorage, IoError, StorageId};
+
+/// Reserved addresses, which go back to the device when this is dropped.
+pub trait AddressRange: Send {
+    /// The first address: not zero, and a multiple of the device's granularity.
+    fn address(&self) -> u64;
+
+    /// The id under which [`ComputeStorage::get`] resolves offsets into this range.
+    fn id(&self) -> StorageId;
+}
+
+/// A device that can map pages at chosen addresses, which is what the paged pool needs.
+///
+/// Only the owner of a range or a page can change it, which is why these methods are safe. A
+/// call that fails has changed nothing. Every size and offset is a multiple of the granularity.
+/// The device must also have [`fences`](ComputeStorage::fences).
+pub trait VirtualMemory: ComputeStorage {
+    /// Addresses, with no memory behind them until pages are mapped.
+    type Range: AddressRange;
+
+    /// Physical memory, which maps whole or not at all.
+    type Page: Send;
+
+    /// The smallest page, in bytes. A power of two.
+    fn granularity(&self) -> u64;
+
+    /// Reserves `size` bytes of addresses.
+    ///
+    /// # Errors
+    ///
+    /// [`IoError::OutOfMemory`] when a smaller range might be had.
+    fn reserve_range(&mut self, size: u64) -> Result<Self::Range, IoError>;
+
+    /// Makes a page of `size` bytes.
+    ///
+    /// # Errors
+    ///
+    /// [`IoError::OutOfMemory`] when the device is full.
+    fn create_page(&mut self, size: u64) -> Result<Self::Page, IoError>;
+
+    /// Maps `page` at `offset`, readable and writable. One page may be mapped in many places,
+    /// and work that is ordered on a stream sees the same bytes through all of them.
+    ///
+    /// # Errors
+    ///
+    /// When the addresses are already mapped, or the driver refuses.
+    fn map(
+        &mut self,
+        range: &mut Self::Range,
+        offset: u64,
+        page: &Self::Page,
+    ) -> Result<(), IoError>;
+
+    /// Undoes one [`map`](Self::map). It does not wait, so the caller must have seen the work
+    /// that used these addresses finish.
+    ///
+    /// # Errors
+    ///
+    /// When no page of this size is mapped there, or the driver refuses.
+    fn unmap(&mut self, range: &mut Self::Range, offset: u64, size: u64) -> Result<(), IoError>;
+
+    /// Gives back the memory of a page that is mapped nowhere. The page is useless afterwards.
+    ///
+    /// # Errors
+    ///
+    /// When it was already released, or the driver refuses.
+    fn release_page(&mut self, page: &mut Self::Page) -> Result<(), IoError>;
+}

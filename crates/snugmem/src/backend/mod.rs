@@ -2,6 +2,14 @@
 
 #[cfg(feature = "std")]
 mod meter;
+#[cfg(feature = "std")]
+#[allow(
+    dead_code,
+    reason = "its users depend on the features and the platform"
+)]
+mod span;
 
 #[cfg(feature = "std")]
 pub use meter::DeviceUsage;
+#[cfg(feature = "std")]
+pub use span::DeviceSpan;

@@ -1,0 +1,4 @@
+//! Runs a trace on a pool and a device.
+
+#[allow(dead_code)]
+mod rig;

@@ -1,5 +1,7 @@
 //! The devices: driver calls and no policy. They use only the storage layer.
 
+#[cfg(feature = "cuda")]
+pub mod cuda;
 #[cfg(feature = "std")]
 mod meter;
 #[cfg(feature = "std")]

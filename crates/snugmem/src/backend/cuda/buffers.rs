@@ -1,0 +1,186 @@
+//! Plain buffers, and copies between them.
+
+use core::{mem, ptr};
+
+use cudarc::driver::sys::{self, CUresult, CUstream};
+
+use super::context::Entered;
+use super::error::{check, check_allocation, refusal};
+use super::properties::memory_info;
+use super::{CudaDevice, Shared};
+use crate::{
+    ComputeStorage, DeviceSpan, IoError, ManagedMemoryBinding, StorageHandle, StorageId,
+    StreamFences,
+};
+
+/// The driver aligns and sizes even its smallest buffers to this.
+const ALIGNMENT: u64 = 512;
+
+/// The stream for relocation. It is non-blocking, so copies never wait for the caller's streams.
+#[derive(Debug)]
+pub(super) struct CopyStream(CUstream);
+
+// SAFETY: a stream's handle may be used on any thread.
+unsafe impl Send for CopyStream {}
+// SAFETY: the driver allows calls on one stream from many threads at once.
+unsafe impl Sync for CopyStream {}
+
+impl CopyStream {
+    pub fn new(_: &Entered<'_>) -> Result<Self, IoError> {
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        let mut stream = ptr::null_mut();
+        // SAFETY: the pointer is to a local.
+        let status = unsafe { sys::cuStreamCreate(&mut stream, flags) };
+        check("cuStreamCreate", status).map(|()| Self(stream))
+    }
+
+    pub fn destroy(&mut self, _: &Entered<'_>) {
+        // SAFETY: the stream is this value's own, and its handle is forgotten here.
+        unsafe { sys::cuStreamDestroy_v2(mem::replace(&mut self.0, ptr::null_mut())) };
+    }
+}
+
+/// What the driver charges for a buffer of `size` bytes. It packs buffers of up to half a granule
+/// together, and gives whole granules to larger ones.
+fn charge(size: u64, granularity: u64) -> Option<u64> {
+    let is_packed = size <= granularity / 2;
+    let unit = if is_packed { ALIGNMENT } else { granularity };
+    size.max(1).checked_next_multiple_of(unit)
+}
+
+impl Shared {
+    /// A buffer that the driver will not take back stays counted as held.
+    pub(super) fn free_unflushed(&self, _: &Entered<'_>) {
+        // The driver may wait for kernels, so the lock is not held meanwhile.
+        let buffers = mem::take(&mut self.memory().unflushed);
+        for buffer in buffers {
+            // SAFETY: the buffer came from `cuMemAlloc`, and has left the table.
+            if unsafe { sys::cuMemFree_v2(buffer.address()) } == CUresult::CUDA_SUCCESS {
+                self.memory().usage.count_release(buffer.size());
+            }
+        }
+    }
+}
+
+impl ComputeStorage for CudaDevice {
+    type Resource = DeviceSpan;
+
+    fn alignment(&self) -> usize {
+        ALIGNMENT as usize
+    }
+
+    fn get(&mut self, handle: &StorageHandle) -> DeviceSpan {
+        let span = self.shared.memory().spans.resolve(handle);
+        span.unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    /// The handle covers all that the driver charges for, which may be more than `size`.
+    fn alloc(&mut self, size: u64) -> Result<StorageHandle, IoError> {
+        let max = self.max_buffer_size();
+        let charged = charge(size, self.shared.properties.granularity)
+            .filter(|_| size <= max)
+            .ok_or(IoError::TooLarge { size, max })?;
+        let _entered = self.shared.context.enter()?;
+        let mut address = 0;
+        // SAFETY: the pointer is to a local.
+        check_allocation("cuMemAlloc", size, unsafe {
+            sys::cuMemAlloc_v2(&mut address, charged as usize)
+        })?;
+        let mut memory = self.shared.memory();
+        memory.usage.count_allocation(charged);
+        Ok(memory.spans.insert_buffer(address, charged))
+    }
+
+    fn dealloc(&mut self, id: StorageId) {
+        let mut memory = self.shared.memory();
+        let buffer = memory.spans.remove_buffer(id);
+        memory.unflushed.extend(buffer);
+    }
+
+    /// If there is a buffer to free, the driver may first wait for all running kernels.
+    fn flush(&mut self) {
+        if let Ok(entered) = self.shared.context.enter() {
+            self.shared.free_unflushed(&entered);
+        }
+    }
+
+    fn get_pinned(&mut self, handle: &StorageHandle, lease: ManagedMemoryBinding) -> DeviceSpan {
+        self.get(handle).with_lease(lease)
+    }
+
+    fn available_memory(&self) -> Option<u64> {
+        let entered = self.shared.context.enter_untimed().ok()?;
+        memory_info(&entered).ok().map(|info| info.free)
+    }
+
+    fn total_memory(&self) -> Option<u64> {
+        Some(self.shared.properties.total_memory)
+    }
+
+    fn max_buffer_size(&self) -> u64 {
+        self.shared.properties.total_memory
+    }
+
+    fn fences(&mut self) -> Option<&mut dyn StreamFences> {
+        Some(self)
+    }
+
+    fn supports_relocation(&self) -> bool {
+        true
+    }
+
+    /// Waits for the whole context. That would break a graph capture, so it is refused while a
+    /// stream that was added to the device is capturing.
+    fn relocation_barrier(&mut self) -> Result<(), IoError> {
+        let entered = self.shared.context.enter_untimed()?;
+        if self.shared.streams().is_any_capturing(&entered)? {
+            return Err(refusal("cannot wait for the device during a graph capture"));
+        }
+        // SAFETY: the context is current.
+        check("cuCtxSynchronize", unsafe { sys::cuCtxSynchronize() })?;
+        self.shared.memory().usage.barriers += 1;
+        Ok(())
+    }
+
+    fn relocation_copy(
+        &mut self,
+        source: &StorageHandle,
+        target: &StorageHandle,
+    ) -> Result<(), IoError> {
+        let _entered = self.shared.context.enter()?;
+        let mut memory = self.shared.memory();
+        let (from, to) = memory.spans.resolve_copy(source, target)?;
+        let (bytes, stream) = (from.size() as usize, self.shared.copy_stream.0);
+        // SAFETY: both ranges lie in buffers of this device, which the lock keeps in the table.
+        check("cuMemcpyDtoDAsync", unsafe {
+            sys::cuMemcpyDtoDAsync_v2(to.address(), from.address(), bytes, stream)
+        })?;
+        memory.usage.copied_bytes += from.size();
+        Ok(())
+    }
+
+    fn relocation_complete(&mut self) -> Result<(), IoError> {
+        let _entered = self.shared.context.enter()?;
+        // SAFETY: the stream lives as long as the device.
+        check("cuStreamSynchronize", unsafe {
+            sys::cuStreamSynchronize(self.shared.copy_stream.0)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::charge;
+
+    const MIB: u64 = 1 << 20;
+
+    #[test]
+    fn small_buffers_are_packed_and_large_ones_take_whole_granules() {
+        assert_eq!(charge(0, 2 * MIB), Some(512));
+        assert_eq!(charge(513, 2 * MIB), Some(1024));
+        assert_eq!(charge(MIB, 2 * MIB), Some(MIB));
+        assert_eq!(charge(MIB + 1, 2 * MIB), Some(2 * MIB));
+        assert_eq!(charge(5 * MIB, 2 * MIB), Some(6 * MIB));
+        assert_eq!(charge(u64::MAX, 2 * MIB), None);
+    }
+}

@@ -1,0 +1,222 @@
+//! Address ranges and pages, through the driver's virtual-memory calls.
+
+use alloc::collections::BTreeMap;
+use alloc::format;
+use alloc::sync::Arc;
+
+use cudarc::driver::sys::{self, CUresult};
+
+use super::error::{check, check_allocation, refusal};
+use super::{CudaDevice, Shared};
+use crate::{AddressRange, IoError, StorageId, VirtualMemory};
+
+/// Reserved addresses on a [`CudaDevice`]. Dropping it unmaps what is still mapped there.
+#[derive(Debug)]
+pub struct CudaRange {
+    shared: Arc<Shared>,
+    id: StorageId,
+    address: u64,
+    size: u64,
+    /// By offset. As in the driver, a mapping keeps its page's memory.
+    mappings: BTreeMap<u64, Arc<Physical>>,
+}
+
+impl CudaRange {
+    /// Whether `size` bytes at `offset` lie within the range, clear of every mapping.
+    fn is_vacant(&self, offset: u64, size: u64) -> bool {
+        offset.checked_add(size).is_some_and(|end| {
+            let before = self.mappings.range(..end).next_back();
+            end <= self.size && before.is_none_or(|(start, page)| start + page.size <= offset)
+        })
+    }
+}
+
+impl AddressRange for CudaRange {
+    fn address(&self) -> u64 {
+        self.address
+    }
+
+    fn id(&self) -> StorageId {
+        self.id
+    }
+}
+
+impl Drop for CudaRange {
+    fn drop(&mut self) {
+        let Ok(_entered) = self.shared.context.enter() else {
+            return;
+        };
+        let mut memory = self.shared.memory();
+        memory.spans.remove_range(self.id);
+        for (offset, page) in &self.mappings {
+            // SAFETY: exactly this mapping exists.
+            unsafe { sys::cuMemUnmap(self.address + offset, page.size as usize) };
+            memory.usage.unmaps += 1;
+        }
+        // SAFETY: exactly this range was reserved, and nothing else frees it.
+        unsafe { sys::cuMemAddressFree(self.address, self.size as usize) };
+    }
+}
+
+/// Physical memory on a [`CudaDevice`]. If it is dropped unreleased, its memory goes back with
+/// its last mapping.
+#[derive(Debug)]
+pub struct CudaPage(Arc<Physical>);
+
+#[derive(Debug)]
+struct Physical {
+    shared: Arc<Shared>,
+    /// `None` once released.
+    handle: Option<sys::CUmemGenericAllocationHandle>,
+    size: u64,
+}
+
+impl Physical {
+    fn handle(&self) -> Result<sys::CUmemGenericAllocationHandle, IoError> {
+        self.handle
+            .ok_or_else(|| refusal("the page has been released"))
+    }
+
+    fn release(&mut self) -> Result<(), IoError> {
+        let handle = self.handle()?;
+        let _entered = self.shared.context.enter()?;
+        // SAFETY: the handle is this page's, and is forgotten once it has been released.
+        check("cuMemRelease", unsafe { sys::cuMemRelease(handle) })?;
+        self.handle = None;
+        self.shared.memory().usage.count_release(self.size);
+        Ok(())
+    }
+}
+
+impl Drop for Physical {
+    fn drop(&mut self) {
+        // A page that the driver will not take back stays counted as held.
+        let _ = self.release();
+    }
+}
+
+impl CudaDevice {
+    /// Checks the size of a new range or page, and gives it in the driver's type.
+    fn paged_size(&self, size: u64) -> Result<usize, IoError> {
+        if !self.shared.properties.has_virtual_memory {
+            return Err(IoError::Unsupported("virtual memory"));
+        }
+        let granularity = self.granularity();
+        if size == 0 || !size.is_multiple_of(granularity) {
+            return Err(refusal(format!(
+                "{size} bytes is not a positive multiple of the granularity, {granularity}"
+            )));
+        }
+        usize::try_from(size).map_err(|_| IoError::OutOfMemory { size })
+    }
+
+    fn check_owns(&self, owner: &Arc<Shared>) -> Result<(), IoError> {
+        if Arc::ptr_eq(&self.shared, owner) {
+            Ok(())
+        } else {
+            Err(refusal("the range or page belongs to another device"))
+        }
+    }
+}
+
+impl VirtualMemory for CudaDevice {
+    type Range = CudaRange;
+    type Page = CudaPage;
+
+    fn granularity(&self) -> u64 {
+        self.shared.properties.granularity
+    }
+
+    fn reserve_range(&mut self, size: u64) -> Result<CudaRange, IoError> {
+        let bytes = self.paged_size(size)?;
+        let alignment = self.granularity() as usize;
+        let _entered = self.shared.context.enter()?;
+        let mut address = 0;
+        // SAFETY: the pointer is to a local.
+        match unsafe { sys::cuMemAddressReserve(&mut address, bytes, alignment, 0, 0) } {
+            // The arguments are well formed, so the size is more than the address space.
+            CUresult::CUDA_ERROR_INVALID_VALUE => return Err(IoError::OutOfMemory { size }),
+            status => check_allocation("cuMemAddressReserve", size, status)?,
+        }
+        Ok(CudaRange {
+            shared: Arc::clone(&self.shared),
+            id: self.shared.memory().spans.insert_range(address, size),
+            address,
+            size,
+            mappings: BTreeMap::new(),
+        })
+    }
+
+    fn create_page(&mut self, size: u64) -> Result<CudaPage, IoError> {
+        let bytes = self.paged_size(size)?;
+        let properties = &self.shared.properties;
+        if size > properties.total_memory {
+            return Err(IoError::OutOfMemory { size });
+        }
+        let _entered = self.shared.context.enter()?;
+        let mut handle = 0;
+        // SAFETY: both pointers are to locals.
+        check_allocation("cuMemCreate", size, unsafe {
+            sys::cuMemCreate(&mut handle, bytes, &properties.page(), 0)
+        })?;
+        self.shared.memory().usage.count_allocation(size);
+        Ok(CudaPage(Arc::new(Physical {
+            shared: Arc::clone(&self.shared),
+            handle: Some(handle),
+            size,
+        })))
+    }
+
+    fn map(&mut self, range: &mut CudaRange, offset: u64, page: &CudaPage) -> Result<(), IoError> {
+        self.check_owns(&range.shared)?;
+        self.check_owns(&page.0.shared)?;
+        let (handle, size) = (page.0.handle()?, page.0.size);
+        if !offset.is_multiple_of(self.granularity()) || !range.is_vacant(offset, size) {
+            return Err(refusal(format!(
+                "{size} bytes at offset {offset} are misaligned, out of range or already mapped"
+            )));
+        }
+        let (address, bytes) = (range.address + offset, size as usize);
+        let _entered = self.shared.context.enter()?;
+        // SAFETY: the addresses are vacant and the range's own, and the page is alive.
+        check_allocation("cuMemMap", size, unsafe {
+            sys::cuMemMap(address, bytes, 0, handle, 0)
+        })?;
+        let access = self.shared.properties.access();
+        // SAFETY: the addresses were just mapped, and the pointer is to one description.
+        let status = unsafe { sys::cuMemSetAccess(address, bytes, &access, 1) };
+        if let Err(error) = check_allocation("cuMemSetAccess", size, status) {
+            // SAFETY: this undoes exactly the mapping above, which nothing has used.
+            unsafe { sys::cuMemUnmap(address, bytes) };
+            return Err(error);
+        }
+        range.mappings.insert(offset, Arc::clone(&page.0));
+        self.shared.memory().usage.maps += 1;
+        Ok(())
+    }
+
+    fn unmap(&mut self, range: &mut CudaRange, offset: u64, size: u64) -> Result<(), IoError> {
+        self.check_owns(&range.shared)?;
+        if range.mappings.get(&offset).map(|page| page.size) != Some(size) {
+            return Err(refusal(format!(
+                "no page of {size} bytes is mapped at offset {offset}"
+            )));
+        }
+        let entered = self.shared.context.enter()?;
+        // SAFETY: exactly this mapping exists.
+        check("cuMemUnmap", unsafe {
+            sys::cuMemUnmap(range.address + offset, size as usize)
+        })?;
+        drop(entered);
+        range.mappings.remove(&offset);
+        self.shared.memory().usage.unmaps += 1;
+        Ok(())
+    }
+
+    fn release_page(&mut self, page: &mut CudaPage) -> Result<(), IoError> {
+        self.check_owns(&page.0.shared)?;
+        Arc::get_mut(&mut page.0)
+            .ok_or_else(|| refusal("the page is still mapped"))?
+            .release()
+    }
+}

@@ -1,0 +1,119 @@
+//! What one GPU offers, asked once when it is opened.
+
+use alloc::string::String;
+use core::ffi::c_int;
+use core::mem;
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use cudarc::driver::{CudaContext, result};
+
+use super::context::Entered;
+use super::error::{check, failure};
+use crate::IoError;
+
+/// The unit in which GPUs without virtual memory are assumed to hand out buffers.
+const USUAL_GRANULARITY: u64 = 2 << 20;
+
+#[derive(Debug)]
+pub(super) struct Properties {
+    pub name: String,
+    pub total_memory: u64,
+    pub granularity: u64,
+    pub has_virtual_memory: bool,
+    device: sys::CUdevice,
+    /// Whether pages are made so that a network card can reach them.
+    rdma: bool,
+}
+
+impl Properties {
+    pub fn query(cuda: &CudaContext, entered: &Entered<'_>) -> Result<Self, IoError> {
+        let device = cuda.cu_device();
+        // SAFETY: the device is the context's. An attribute that the driver predates is an error.
+        let has = |attribute| unsafe { result::device::get_attribute(device, attribute) } == Ok(1);
+        let mut properties = Self {
+            name: result::device::get_name(device)
+                .map_err(|error| failure("cuDeviceGetName", error.0))?,
+            total_memory: memory_info(entered)?.total,
+            granularity: USUAL_GRANULARITY,
+            has_virtual_memory: has(
+                Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
+            ),
+            device,
+            rdma: false,
+        };
+        if properties.has_virtual_memory {
+            properties.granularity = properties.query_granularity()?;
+            properties.rdma =
+                has(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+            // Some systems, such as WSL2, advertise the flag and then refuse it.
+            properties.rdma = properties.rdma && properties.can_create_pages();
+        }
+        Ok(properties)
+    }
+
+    /// How a page is made.
+    pub fn page(&self) -> sys::CUmemAllocationProp {
+        // SAFETY: zero is a valid value of every field, and the default of those not set below.
+        let mut page: sys::CUmemAllocationProp = unsafe { mem::zeroed() };
+        page.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+        page.location = self.location();
+        page.allocFlags.gpuDirectRDMACapable = self.rdma.into();
+        page
+    }
+
+    /// The access that a mapping gets.
+    pub fn access(&self) -> sys::CUmemAccessDesc {
+        sys::CUmemAccessDesc {
+            location: self.location(),
+            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        }
+    }
+
+    fn location(&self) -> sys::CUmemLocation {
+        /// The layout of `CUmemLocation`, whose second field has another name from CUDA 13.2 on.
+        #[repr(C)]
+        struct Location(sys::CUmemLocationType, c_int);
+
+        let kind = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+        // SAFETY: the two types have the same fields in every version of the bindings.
+        unsafe { mem::transmute(Location(kind, self.device)) }
+    }
+
+    fn query_granularity(&self) -> Result<u64, IoError> {
+        let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+        let mut bytes = 0;
+        // SAFETY: both pointers are to locals.
+        check("cuMemGetAllocationGranularity", unsafe {
+            sys::cuMemGetAllocationGranularity(&mut bytes, &self.page(), minimum)
+        })?;
+        Ok(bytes as u64)
+    }
+
+    /// Tries to make one page. A device that is merely full has not refused.
+    fn can_create_pages(&self) -> bool {
+        let mut handle = 0;
+        // SAFETY: both pointers are to locals.
+        let status =
+            unsafe { sys::cuMemCreate(&mut handle, self.granularity as usize, &self.page(), 0) };
+        if status == CUresult::CUDA_SUCCESS {
+            // SAFETY: the page was just made, and nothing else knows it.
+            unsafe { sys::cuMemRelease(handle) };
+            return true;
+        }
+        status == CUresult::CUDA_ERROR_OUT_OF_MEMORY
+    }
+}
+
+/// The device's bytes, as the driver counts them over all processes.
+pub(super) struct MemoryInfo {
+    pub free: u64,
+    pub total: u64,
+}
+
+pub(super) fn memory_info(_: &Entered<'_>) -> Result<MemoryInfo, IoError> {
+    let (free, total) = result::mem_get_info().map_err(|e| failure("cuMemGetInfo", e.0))?;
+    Ok(MemoryInfo {
+        free: free as u64,
+        total: total as u64,
+    })
+}

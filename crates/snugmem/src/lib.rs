@@ -7,7 +7,12 @@ extern crate alloc;
 extern crate std;
 
 mod backend;
+mod face;
+mod placement;
+mod pool;
 mod storage;
 
 pub use backend::*;
+pub use face::*;
+pub use pool::{Config, Error, OutOfMemory, Paged, Request, Stats, Strategy};
 pub use storage::*;

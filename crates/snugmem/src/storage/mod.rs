@@ -1,6 +1,6 @@
 //! What a device must offer. This layer holds contracts only.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod compute;
 mod error;
@@ -12,4 +12,4 @@ pub use compute::ComputeStorage;
 pub use error::{DriverError, IoError};
 pub use handle::{ManagedMemoryBinding, StorageHandle, StorageId, StorageUtilization};
 pub use stream::{Fence, Progress, Stream, StreamFences};
-pub use virtual_memory::{AddressRange, VirtualMemory};
+pub use virtual_memory::{AddressRange, HostMapped, VirtualMemory};

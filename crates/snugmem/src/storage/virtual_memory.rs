@@ -68,3 +68,13 @@ pub trait VirtualMemory: ComputeStorage {
     /// When it was already released, or the driver refuses.
     fn release_page(&mut self, page: &mut Self::Page) -> Result<(), IoError>;
 }
+
+/// A device whose pages the host can read and write at their addresses, with no other work on them.
+///
+/// # Safety
+///
+/// A mapped page must be initialised memory of this process, valid for reads and writes until it
+/// is unmapped. Distinct pages must be distinct memory, and distinct ranges distinct addresses.
+/// Safe code that does not own the range or the page must have no way to touch that memory.
+#[expect(unsafe_code, reason = "it states a contract, and does nothing")]
+pub unsafe trait HostMapped: VirtualMemory {}

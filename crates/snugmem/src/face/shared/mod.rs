@@ -1,0 +1,257 @@
+//! A pool behind a lock, whose blocks never move.
+
+mod arena;
+mod block;
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+pub use arena::Arena;
+pub use block::Block;
+use rustc_hash::FxHashMap;
+
+use crate::pool::{
+    BlockId, Config, Engine, Error, Grant, Paged, Patience, Refusal, Request, Stats, Strategy, Wait,
+};
+use crate::storage::{ComputeStorage, IoError, Stream, VirtualMemory};
+
+/// A pool that threads can share, and whose blocks keep their addresses.
+///
+/// A clone is the same pool. Its memory goes back to the device when the last clone and the last
+/// block have been dropped, and that drop waits for the work that still uses the memory.
+pub struct Pool<P: Strategy> {
+    shared: Arc<Mutex<State<P>>>,
+}
+
+/// The pool for a device with virtual memory: see [`Pool`] and [`Paged`].
+pub type PagedPool<D> = Pool<Paged<D>>;
+
+struct State<P> {
+    engine: P,
+    /// The blocks that callers know only by address.
+    raw: FxHashMap<u64, BlockId>,
+}
+
+impl<P: Strategy> Pool<P> {
+    fn over(engine: P) -> Self {
+        Self {
+            shared: Arc::new(Mutex::new(State {
+                engine,
+                raw: FxHashMap::default(),
+            })),
+        }
+    }
+
+    /// Allocates a block, which is freed when it is dropped. Its contents are whatever was there.
+    ///
+    /// This waits for the device only at the limit, and other threads can use the pool meanwhile.
+    /// A block of zero bytes takes no memory.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`] when there is no room even after waiting for pending memory. Also
+    /// when the request makes no sense, or the driver fails. The pool is usable afterwards.
+    #[inline]
+    pub fn allocate(&self, request: impl Into<Request>) -> Result<Block<P>, Error> {
+        self.allocate_block(&request.into(), P::try_allocate)
+    }
+
+    /// The pool's counts.
+    pub fn stats(&self) -> Stats {
+        self.lock().engine.ledger().stats()
+    }
+
+    /// Asks the device which work has finished, without waiting.
+    ///
+    /// The pool does this whenever it needs memory. Call it to bring
+    /// [`pending_bytes`](Stats::pending_bytes) up to date.
+    pub fn poll(&self) {
+        self.lock().engine.poll();
+    }
+
+    /// Gives all idle memory back to the device, and returns its size in bytes.
+    ///
+    /// It does not wait, so memory whose work is unfinished stays.
+    ///
+    /// # Errors
+    ///
+    /// When the driver fails. What was given back until then stays so.
+    pub fn trim(&self) -> Result<u64, Error> {
+        self.lock().engine.trim()
+    }
+
+    /// Tells the pool that `stream` gets no more work, so that it may be destroyed.
+    ///
+    /// Its blocks stay valid. If its number is used again, that is a new stream.
+    ///
+    /// # Errors
+    ///
+    /// When its last fence cannot be recorded. The stream must not be destroyed then.
+    pub fn retire_stream(&self, stream: Stream) -> Result<(), Error> {
+        let mut state = self.lock();
+        let (ledger, storage) = state.engine.parts();
+        ledger.timeline.retire(stream, storage)
+    }
+
+    #[inline]
+    fn allocate_block(
+        &self,
+        request: &Request,
+        attempt: impl FnMut(&mut P, &Request) -> Result<Grant, Refusal>,
+    ) -> Result<Block<P>, Error> {
+        let grant = self.grant(request, attempt)?.map(|(grant, _)| grant);
+        Ok(Block::new(self.clone(), grant, request))
+    }
+
+    /// Serves a request, waiting where it must. Zero bytes need no grant.
+    #[inline]
+    fn grant(
+        &self,
+        request: &Request,
+        mut attempt: impl FnMut(&mut P, &Request) -> Result<Grant, Refusal>,
+    ) -> Result<Option<(Grant, MutexGuard<'_, State<P>>)>, Error> {
+        if request.bytes == 0 {
+            return request.room(1).map(|_| None);
+        }
+        let (mut state, mut patience) = (self.lock(), Patience::default());
+        loop {
+            match attempt(&mut state.engine, request) {
+                Ok(grant) => return Ok(Some((grant, state))),
+                Err(Refusal::Failed(error)) => return Err(error),
+                Err(Refusal::Short) => state = self.wait(state, request, &mut patience)?,
+            }
+        }
+    }
+
+    #[cold]
+    fn wait<'a>(
+        &'a self,
+        mut state: MutexGuard<'a, State<P>>,
+        request: &Request,
+        patience: &mut Patience,
+    ) -> Result<MutexGuard<'a, State<P>>, Error> {
+        let (ledger, storage) = state.engine.parts();
+        match ledger.next_wait(request, patience, storage)? {
+            Wait::Fence(fence, mark) => {
+                drop(state);
+                fence.wait()?;
+                state = self.lock();
+                state.engine.parts().0.waited(mark);
+            }
+            Wait::Device => match storage.relocation_barrier() {
+                Ok(()) => ledger.timeline.pass_all(),
+                Err(IoError::Unsupported(_)) => return Err(ledger.out_of_memory(request)),
+                Err(error) => return Err(error.into()),
+            },
+        }
+        Ok(state)
+    }
+
+    /// Only a panic in the device can poison the lock, and the books are in order at each call
+    /// to the device. So the pool goes on, and a drop never panics.
+    #[inline]
+    fn lock(&self) -> MutexGuard<'_, State<P>> {
+        self.shared.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl<D: VirtualMemory> Pool<Paged<D>> {
+    /// A paged pool that may fill `device`. It holds nothing until its first request.
+    ///
+    /// # Errors
+    ///
+    /// When the device has no fences.
+    pub fn new(device: D) -> Result<Self, Error> {
+        Self::with_config(device, Config::new())
+    }
+
+    /// A paged pool with the given settings.
+    ///
+    /// # Errors
+    ///
+    /// When a setting makes no sense, or the device has no fences.
+    pub fn with_config(device: D, config: Config) -> Result<Self, Error> {
+        Paged::new(device, &config).map(Self::over)
+    }
+
+    /// Opens a new arena in this pool.
+    pub fn arena(&self) -> Arena<D> {
+        Arena::open(self.clone())
+    }
+
+    /// Allocates a block that is known only by its address, until [`free_raw`](Self::free_raw).
+    /// A block of zero bytes has the address 0.
+    ///
+    /// # Errors
+    ///
+    /// As for [`allocate`](Self::allocate).
+    #[inline]
+    pub fn allocate_raw(&self, request: impl Into<Request>) -> Result<u64, Error> {
+        self.allocate_address(&request.into(), Paged::try_allocate)
+    }
+
+    /// Frees a block from [`allocate_raw`](Self::allocate_raw).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::UnknownAddress`] for a foreign address or a second free. Nothing changes then.
+    #[inline]
+    pub fn free_raw(&self, address: u64) -> Result<(), Error> {
+        if address != 0 {
+            let mut state = self.lock();
+            let block = state
+                .raw
+                .remove(&address)
+                .ok_or(Error::UnknownAddress { address })?;
+            state.engine.free(block);
+        }
+        Ok(())
+    }
+
+    /// As [`Block::record_use`], for a block from [`allocate_raw`](Self::allocate_raw).
+    ///
+    /// # Errors
+    ///
+    /// When the address or the stream is unknown.
+    pub fn record_use_raw(&self, address: u64, stream: Stream) -> Result<(), Error> {
+        if address == 0 {
+            return Ok(());
+        }
+        let mut state = self.lock();
+        let block = *state
+            .raw
+            .get(&address)
+            .ok_or(Error::UnknownAddress { address })?;
+        state.engine.record_use(block, stream)
+    }
+
+    #[inline]
+    fn allocate_address(
+        &self,
+        request: &Request,
+        attempt: impl FnMut(&mut Paged<D>, &Request) -> Result<Grant, Refusal>,
+    ) -> Result<u64, Error> {
+        Ok(self
+            .grant(request, attempt)?
+            .map_or(0, |(grant, mut state)| {
+                state.raw.insert(grant.address, grant.id);
+                grant.address
+            }))
+    }
+}
+
+impl<P: Strategy> Clone for Pool<P> {
+    fn clone(&self) -> Self {
+        Self {
+            shared: Arc::clone(&self.shared),
+        }
+    }
+}
+
+impl<P: Strategy> fmt::Debug for Pool<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool")
+            .field("stats", &self.stats())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,106 @@
+//! How a pool says no.
+
+use core::fmt;
+
+use crate::storage::{IoError, Stream};
+
+/// Why a pool could not do what it was asked. The pool and its blocks are still usable.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// There is no room, even after waiting for pending memory.
+    #[error(transparent)]
+    OutOfMemory(#[from] OutOfMemory),
+    /// No block of this size can exist, however empty the pool is.
+    #[error("a block of {size} bytes is too large: the most is {max}")]
+    #[non_exhaustive]
+    TooLarge {
+        /// The bytes asked for.
+        size: u64,
+        /// The most that one block can have.
+        max: u64,
+    },
+    /// The alignment is not a power of two, or is more than the pool can give.
+    #[error("cannot align to {align} bytes: that is not a power of two, or is too large")]
+    #[non_exhaustive]
+    BadAlignment {
+        /// The alignment asked for.
+        align: u64,
+    },
+    /// The address is not that of a live raw block of this pool.
+    #[error("no live block of this pool starts at {address:#x}: it is foreign or already freed")]
+    #[non_exhaustive]
+    UnknownAddress {
+        /// The address given.
+        address: u64,
+    },
+    /// The device has no such stream.
+    #[error("the device has no stream {}", .0.id())]
+    UnknownStream(Stream),
+    /// The stream cannot be fenced while it captures a graph.
+    #[error("stream {} is capturing a graph", .0.id())]
+    Capturing(Stream),
+    /// A setting has a value that makes no sense.
+    #[error("bad value for {name}: {reason}")]
+    #[non_exhaustive]
+    BadSetting {
+        /// The setting's name.
+        name: &'static str,
+        /// What the value must be.
+        reason: &'static str,
+    },
+    /// The device failed a call.
+    #[error(transparent)]
+    Device(#[from] IoError),
+}
+
+/// The state of a pool that could not serve a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// The bytes asked for.
+    pub requested_bytes: u64,
+    /// Bytes in blocks that have not been freed.
+    pub live_bytes: u64,
+    /// Freed bytes that the device still uses.
+    pub pending_bytes: u64,
+    /// Bytes that the device has given the pool.
+    pub held_bytes: u64,
+    /// The pool's limit or the device's size, whichever is less, if either is known.
+    pub limit_bytes: Option<u64>,
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "out of memory: asked for {} with {} live, {} pending and {} held",
+            Bytes(self.requested_bytes),
+            Bytes(self.live_bytes),
+            Bytes(self.pending_bytes),
+            Bytes(self.held_bytes),
+        )?;
+        match self.limit_bytes {
+            Some(limit) => write!(f, ", under a limit of {}", Bytes(limit)),
+            None => f.write_str(", and no limit"),
+        }
+    }
+}
+
+impl core::error::Error for OutOfMemory {}
+
+/// Shows a size in the unit that suits it.
+struct Bytes(u64);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const UNITS: [&str; 6] = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+        match self.0.max(1).ilog2() / 10 {
+            0 => write!(f, "{} B", self.0),
+            power => {
+                let count = self.0 as f64 / (1u64 << (10 * power)) as f64;
+                write!(f, "{count:.2} {}", UNITS[power as usize - 1])
+            }
+        }
+    }
+}

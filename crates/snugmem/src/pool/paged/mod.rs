@@ -1,0 +1,262 @@
+//! The paged pool: addresses stay, pages move.
+//!
+//! Blocks are placed in a huge address range that is cut into slots, and pages back only the
+//! slots in use. A hole therefore costs addresses, not memory.
+//!
+//! A request that the best fit serves from backed slots ends in `space`. Any other is planned in
+//! `plan`, gets its pages in `supply`, and reaches the driver in `pages`.
+
+mod arena;
+mod bits;
+mod pages;
+mod plan;
+mod slots;
+mod space;
+mod supply;
+
+use alloc::vec::Vec;
+use core::fmt;
+
+pub(crate) use arena::ArenaId;
+use arena::Arenas;
+use pages::{SlotId, Tier};
+use plan::{Place, Plan};
+
+use super::{BlockId, Config, Engine, Error, Grant, Ledger, Refusal, Request, Strategy};
+use crate::placement::{Lane, Mark, SpanId};
+use crate::storage::{AddressRange, IoError, StorageHandle, StorageUtilization, VirtualMemory};
+
+/// Every block is a multiple of this, and aligned to it.
+const UNIT: u64 = 512;
+/// Blocks up to this size have a range of their own, where a survivor keeps only a small page.
+const SMALL_BLOCK: u64 = 256 << 10;
+const SMALL_PAGE: u64 = 2 << 20;
+/// A driver call costs the same for any page, so large pages are as large as the waste allows.
+const LARGE_PAGE: u64 = 20 << 20;
+/// Under a limit, large pages are small enough that this many fit.
+const PAGES_IN_LIMIT: u64 = 512;
+
+/// The strategy for a device with virtual memory: blocks keep their addresses, and idle pages
+/// move to where they are needed.
+pub struct Paged<D: VirtualMemory> {
+    device: D,
+    ledger: Ledger<Site>,
+    /// For small blocks, and for large ones.
+    tiers: Vec<Tier<D>>,
+    arenas: Arenas,
+    plan: Plan,
+    unit: u64,
+}
+
+/// Where a block is.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Site {
+    tier: u8,
+    arena: ArenaId,
+    span: SpanId,
+}
+
+/// A request in the pool's own terms.
+#[derive(Clone, Copy, Debug)]
+struct Want {
+    size: u64,
+    align: u64,
+    lane: Lane,
+    tier: usize,
+    arena: ArenaId,
+}
+
+impl<D: VirtualMemory> Paged<D> {
+    pub(crate) fn new(mut device: D, config: &Config) -> Result<Self, Error> {
+        if device.fences().is_none() {
+            return Err(IoError::Unsupported("fences, which the paged pool needs").into());
+        }
+        let ledger = Ledger::new(config, &device);
+        let granularity = device.granularity();
+        let small = SMALL_PAGE.next_multiple_of(granularity);
+        let large = match config.page_size {
+            None => (ledger.limit / PAGES_IN_LIMIT).min(LARGE_PAGE).max(small) / small * small,
+            Some(size) if size % granularity == 0 && (1..=1 << 40).contains(&size) => size,
+            Some(_) => {
+                let reason = "it must be a multiple of the device's granularity, up to 1 TiB";
+                return Err(Error::BadSetting {
+                    name: "page_size",
+                    reason,
+                });
+            }
+        };
+        let unit = UNIT.max(device.alignment() as u64);
+        let tiers = [small, large].map(Tier::new).into();
+        Ok(Self {
+            device,
+            ledger,
+            tiers,
+            arenas: Arenas::new(),
+            plan: Plan::default(),
+            unit,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn allocate_in(
+        &mut self,
+        arena: ArenaId,
+        request: &Request,
+    ) -> Result<Grant, Refusal> {
+        let size = request.room(self.unit)?;
+        let lane = self
+            .ledger
+            .timeline
+            .lane(request.stream, &mut self.device)?;
+        let tier = usize::from(size > SMALL_BLOCK);
+        let want = Want {
+            size,
+            align: request.align,
+            lane,
+            tier,
+            arena,
+        };
+        let space = self.tiers[tier]
+            .spaces
+            .get_mut(arena.index())
+            .and_then(Option::as_mut);
+        let span = match space.and_then(|space| space.take_backed(lane, size, want.align)) {
+            Some(span) => span,
+            None => self.place(request, &want)?,
+        };
+        self.arenas.add_block(arena);
+        let id = self.ledger.add(
+            Site {
+                tier: tier as u8,
+                arena,
+                span,
+            },
+            request.bytes,
+            lane,
+        );
+        Ok(Grant {
+            id,
+            address: self.tiers[tier].space(arena).placement[span].offset,
+        })
+    }
+
+    /// The order is: memory that is ready, memory whose fence turns out to have passed, growth.
+    #[inline(never)]
+    fn place(&mut self, request: &Request, want: &Want) -> Result<SpanId, Refusal> {
+        self.reserve_space(request, want)?;
+        if let Some(place) = self.choose(want, false) {
+            return Ok(self.commit(want, &place));
+        }
+        self.poll();
+        if !self.ledger.could_fit(request) {
+            return Err(Refusal::Short);
+        }
+        let place = self.choose(want, true).ok_or(Refusal::Short)?;
+        self.map_gaps(want)?;
+        Ok(self.commit(want, &place))
+    }
+
+    fn choose(&mut self, want: &Want, may_map: bool) -> Option<Place> {
+        self.plan.choose(
+            &mut self.tiers[want.tier],
+            want,
+            &self.ledger.timeline,
+            may_map,
+        )
+    }
+
+    /// Carries out a plan whose pages are all mapped. This cannot fail.
+    fn commit(&mut self, want: &Want, place: &Place) -> SpanId {
+        let (plan, tier) = (&self.plan, &mut self.tiers[want.tier]);
+        let mapped = plan.gaps.iter().copied().zip(plan.supply.iter().copied());
+        for (slot, page) in plan.claims.iter().copied().chain(mapped.rev()) {
+            tier.move_home(
+                page,
+                SlotId {
+                    arena: want.arena,
+                    slot,
+                },
+            );
+        }
+        let inherited = plan
+            .inherits_work
+            .then(|| self.ledger.timeline.mark(want.lane));
+        tier.space_mut(want.arena)
+            .take(&place.room, place.start, want.size, inherited)
+    }
+}
+
+impl<D: VirtualMemory> Strategy for Paged<D> {
+    type Storage = D;
+}
+
+impl<D: VirtualMemory> Engine<D> for Paged<D> {
+    type Site = Site;
+
+    fn ledger(&self) -> &Ledger<Site> {
+        &self.ledger
+    }
+
+    #[inline]
+    fn parts(&mut self) -> (&mut Ledger<Site>, &mut D) {
+        (&mut self.ledger, &mut self.device)
+    }
+
+    #[inline]
+    fn try_allocate(&mut self, request: &Request) -> Result<Grant, Refusal> {
+        self.allocate_in(ArenaId::MAIN, request)
+    }
+
+    #[inline]
+    fn vacate(&mut self, site: Site, mark: Mark) {
+        let space = self.tiers[usize::from(site.tier)].space_mut(site.arena);
+        space.vacate(site.span, mark, &self.ledger.timeline);
+        self.arenas.remove_block(site.arena);
+    }
+
+    fn open_holes(&mut self) {
+        for space in self
+            .tiers
+            .iter_mut()
+            .flat_map(|tier| &mut tier.spaces)
+            .flatten()
+        {
+            space
+                .placement
+                .open(|lane| self.ledger.timeline.passed(lane));
+        }
+    }
+
+    fn release_idle(&mut self) -> Result<(), IoError> {
+        (0..self.tiers.len()).try_for_each(|tier| self.shed(tier, usize::MAX))
+    }
+
+    fn locate(&self, block: BlockId) -> StorageHandle {
+        let (site, size) = self.ledger.block(block);
+        let space = self.tiers[usize::from(site.tier)].space(site.arena);
+        let offset = space.placement[site.span].offset - space.range.address();
+        StorageHandle::new(space.range.id(), StorageUtilization::Slice { offset, size })
+    }
+}
+
+impl<D: VirtualMemory> Drop for Paged<D> {
+    fn drop(&mut self) {
+        let is_finished = self.ledger.drain(&mut self.device);
+        for mut tier in self.tiers.drain(..) {
+            if is_finished {
+                tier.release_all(&mut self.device, &mut self.ledger.counts);
+            } else {
+                // A leak is better than taking memory from under running work.
+                core::mem::forget(tier);
+            }
+        }
+    }
+}
+
+impl<D: VirtualMemory> fmt::Debug for Paged<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Paged")
+            .field("stats", &self.ledger.stats())
+            .finish_non_exhaustive()
+    }
+}

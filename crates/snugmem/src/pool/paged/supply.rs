@@ -1,0 +1,130 @@
+//! Getting pages for a plan, within the limit, and giving idle ones back.
+
+use alloc::vec::Vec;
+
+use super::pages::{PageId, SlotId};
+use super::{Paged, Want};
+use crate::placement::Lane;
+use crate::pool::Refusal;
+use crate::storage::{IoError, VirtualMemory};
+
+/// Growth past the live peak plus this fraction of it is paid for with idle pages of another size.
+const TOLERATED_WASTE: u64 = 100;
+/// Short of the limit, a tier keeps idle this fraction of the live peak, and at least
+/// [`KEPT_BYTES`]. Otherwise two tiers would take the same memory from each other on every step.
+const KEPT_FRACTION: u64 = 256;
+const KEPT_BYTES: u64 = 8 << 20;
+
+impl<D: VirtualMemory> Paged<D> {
+    /// Maps a page at every gap of the plan.
+    ///
+    /// No page has a new home yet, so after a failure only the new pages must go back: a mapping
+    /// that nothing uses is harmless.
+    pub(super) fn map_gaps(&mut self, want: &Want) -> Result<(), Refusal> {
+        let missing = self
+            .plan
+            .borrow(&self.tiers[want.tier], want, &self.ledger.timeline);
+        let borrowed = self.plan.supply.len();
+        let outcome = self.grow(want, missing).and_then(|()| {
+            let tier = &mut self.tiers[want.tier];
+            for (&slot, &page) in self.plan.gaps.iter().zip(&self.plan.supply) {
+                let at = SlotId {
+                    arena: want.arena,
+                    slot,
+                };
+                tier.map(page, at, &mut self.device, &mut self.ledger.counts)?;
+            }
+            Ok(())
+        });
+        if outcome.is_err() {
+            for page in self.plan.supply.drain(borrowed..).rev() {
+                // A page that the driver will not take back stays idle, and counted.
+                _ = self.tiers[want.tier].release(page, &mut self.device, &mut self.ledger.counts);
+            }
+        }
+        outcome
+    }
+
+    /// Adds `count` new pages to the plan's supply.
+    fn grow(&mut self, want: &Want, count: usize) -> Result<(), Refusal> {
+        if count == 0 {
+            return Ok(());
+        }
+        self.make_room(want, count as u64 * self.tiers[want.tier].page_size)?;
+        while self.plan.supply.len() < self.plan.gaps.len() {
+            match self.tiers[want.tier].create(&mut self.device, &mut self.ledger.counts) {
+                Ok(page) => self.plan.supply.push(page),
+                // Something else has the memory, so the pool is at its limit.
+                Err(IoError::OutOfMemory { .. }) => {
+                    let page_size = self.tiers[want.tier].page_size;
+                    if self.shed_others(want.tier, page_size, 0)? == 0 {
+                        return Err(Refusal::Short);
+                    }
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives back idle pages of other sizes, so that `bytes` more stay within the limit, and as
+    /// far as is worthwhile within the tolerated waste.
+    fn make_room(&mut self, want: &Want, bytes: u64) -> Result<(), Refusal> {
+        let counts = self.ledger.counts;
+        let over_limit = (counts.held_bytes + bytes).saturating_sub(self.ledger.limit);
+        if over_limit > 0 {
+            let idle: u64 = self
+                .other_tiers(want.tier)
+                .map(|tier| self.idle_bytes(tier))
+                .sum();
+            if idle < over_limit {
+                return Err(Refusal::Short);
+            }
+            self.shed_others(want.tier, over_limit, 0)?;
+        }
+        let peak_live = counts.peak_live_bytes.max(counts.live_bytes + want.size);
+        let tolerated = counts
+            .peak_held_bytes
+            .max(peak_live + peak_live / TOLERATED_WASTE);
+        let excess = (self.ledger.counts.held_bytes + bytes).saturating_sub(tolerated);
+        self.shed_others(want.tier, excess, KEPT_BYTES.max(peak_live / KEPT_FRACTION))?;
+        Ok(())
+    }
+
+    /// Gives back about `bytes` from the tiers but `spared`, leaving each `kept` bytes idle.
+    /// Returns how many bytes went back.
+    fn shed_others(&mut self, spared: usize, bytes: u64, kept: u64) -> Result<u64, IoError> {
+        let mut shed = 0;
+        for tier in self.other_tiers(spared) {
+            if shed < bytes {
+                let page_size = self.tiers[tier].page_size;
+                let spare = self.idle_bytes(tier).saturating_sub(kept) / page_size;
+                let count = spare.min((bytes - shed).div_ceil(page_size));
+                self.shed(tier, count as usize)?;
+                shed += count * page_size;
+            }
+        }
+        Ok(shed)
+    }
+
+    /// Gives back up to `count` of a tier's idle pages whose work has finished.
+    pub(super) fn shed(&mut self, tier: usize, count: usize) -> Result<(), IoError> {
+        let tier = &mut self.tiers[tier];
+        let idle = tier
+            .idle(Lane::OPEN, &self.ledger.timeline)
+            .map(|(page, _)| page);
+        let pages: Vec<PageId> = idle.take(count).collect();
+        pages
+            .into_iter()
+            .try_for_each(|page| tier.release(page, &mut self.device, &mut self.ledger.counts))
+    }
+
+    fn idle_bytes(&self, tier: usize) -> u64 {
+        let tier = &self.tiers[tier];
+        tier.idle(Lane::OPEN, &self.ledger.timeline).count() as u64 * tier.page_size
+    }
+
+    fn other_tiers(&self, tier: usize) -> impl Iterator<Item = usize> + use<D> {
+        (0..self.tiers.len()).filter(move |&other| other != tier)
+    }
+}

@@ -1,0 +1,46 @@
+//! What a pool has counted.
+
+/// A pool's counts at one moment. Reading them makes no driver call.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Bytes that callers asked for and have not freed, unrounded.
+    pub live_bytes: u64,
+    /// Freed bytes that wait for a fence which had not passed when the pool last looked.
+    pub pending_bytes: u64,
+    /// Bytes that the device has given the pool.
+    pub held_bytes: u64,
+    /// The most that `live_bytes` has been.
+    pub peak_live_bytes: u64,
+    /// The most that `pending_bytes` has been.
+    pub peak_pending_bytes: u64,
+    /// The most that `held_bytes` has been.
+    pub peak_held_bytes: u64,
+    /// Blocks that have not been freed.
+    pub live_blocks: u64,
+    /// Pages or chunks that the device has made.
+    pub device_allocations: u64,
+    /// Pages or chunks given back.
+    pub device_releases: u64,
+    /// Pages mapped.
+    pub maps: u64,
+    /// Pages unmapped.
+    pub unmaps: u64,
+    /// Calls that recorded or queried a fence.
+    pub fence_calls: u64,
+    /// Times that a request waited for pending memory.
+    pub waits: u64,
+}
+
+impl Stats {
+    pub(super) fn count_allocation(&mut self, bytes: u64) {
+        self.device_allocations += 1;
+        self.held_bytes += bytes;
+        self.peak_held_bytes = self.peak_held_bytes.max(self.held_bytes);
+    }
+
+    pub(super) fn count_release(&mut self, bytes: u64) {
+        self.device_releases += 1;
+        self.held_bytes -= bytes;
+    }
+}

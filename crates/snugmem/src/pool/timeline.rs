@@ -1,0 +1,442 @@
+//! Stream ordering: how far each stream's work is known to have come.
+//!
+//! Each stream has a lane, whose time is cut into epochs by fences. A free marks its memory with
+//! the current epoch and makes no driver call. The fence that ends the epoch is recorded only
+//! when someone needs that memory, and when it passes, so have all the marks before it.
+//!
+//! ```text
+//!   epoch 1     |  epoch 2  |  epoch 3 (current)
+//! --free--free--F----free---F----free------------>  the stream
+//!            passed     unfinished
+//! ```
+
+use alloc::collections::{BTreeMap, VecDeque};
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+
+use super::{BlockId, Error};
+use crate::placement::{Lane, Mark};
+use crate::storage::{ComputeStorage, Fence, IoError, Progress, Stream};
+
+/// Polling records no more fences on a stream that has this many unfinished.
+const MOST_POLLED_FENCES: usize = 64;
+
+#[derive(Debug)]
+pub(crate) struct Timeline {
+    /// By lane. The first is the open lane's, which has passed every epoch.
+    tracks: Vec<Track>,
+    lanes: BTreeMap<Stream, Lane>,
+    /// The last lookup in `lanes`.
+    recent: Option<(Stream, Lane)>,
+    /// The lanes with marks that have not passed, and some whose marks passed lately.
+    unfinished: Vec<Lane>,
+    /// Retired lanes that nothing refers to any more.
+    unused: Vec<Lane>,
+    /// A block appears here once for each fence that it waited for and that has passed.
+    pub(super) finished: Vec<BlockId>,
+    /// The first driver failure of the last poll.
+    fault: Option<IoError>,
+    pub(super) fence_calls: u64,
+    pub(super) pending_bytes: u64,
+    pub(super) peak_pending_bytes: u64,
+}
+
+#[derive(Debug, Default)]
+struct Track {
+    /// `None` once retired. Epochs keep counting when the lane is used for another stream.
+    stream: Option<Stream>,
+    /// The last epoch that has ended. The current one is the next.
+    ended: u64,
+    passed: u64,
+    /// Whether any mark carries the current epoch.
+    is_marked: bool,
+    /// Whether the lane is in `unfinished`.
+    is_listed: bool,
+    /// The live blocks that name this lane.
+    blocks: u64,
+    /// Bytes freed in the current epoch, less what the stream has allocated since.
+    freed_bytes: u64,
+    /// The same for the epochs in `fences`, summed.
+    fenced_bytes: u64,
+    /// Oldest first.
+    fences: VecDeque<Boundary>,
+    /// Other streams' blocks that wait for an epoch of this lane, oldest first.
+    waiters: VecDeque<(u64, BlockId)>,
+}
+
+/// The fence that ends an epoch.
+#[derive(Debug)]
+struct Boundary {
+    fence: Arc<dyn Fence>,
+    epoch: u64,
+    /// Orders the fences of all streams by age.
+    serial: u64,
+    freed_bytes: u64,
+}
+
+impl Timeline {
+    pub(super) fn new() -> Self {
+        Self {
+            tracks: alloc::vec![Track {
+                passed: u64::MAX,
+                ..Track::default()
+            }],
+            lanes: BTreeMap::new(),
+            recent: None,
+            unfinished: Vec::new(),
+            unused: Vec::new(),
+            finished: Vec::new(),
+            fault: None,
+            fence_calls: 0,
+            pending_bytes: 0,
+            peak_pending_bytes: 0,
+        }
+    }
+
+    #[inline]
+    pub(super) fn lane(
+        &mut self,
+        stream: Stream,
+        storage: &mut impl ComputeStorage,
+    ) -> Result<Lane, Error> {
+        match self.recent {
+            Some((recent, lane)) if recent == stream => Ok(lane),
+            _ => self.look_up(stream, storage),
+        }
+    }
+
+    fn look_up(
+        &mut self,
+        stream: Stream,
+        storage: &mut impl ComputeStorage,
+    ) -> Result<Lane, Error> {
+        let lane = match self.lanes.get(&stream) {
+            Some(&lane) => lane,
+            None if storage
+                .fences()
+                .is_some_and(|fences| !fences.has_stream(stream)) =>
+            {
+                return Err(Error::UnknownStream(stream));
+            }
+            None => {
+                let lane = self.unused.pop().unwrap_or_else(|| {
+                    self.tracks.push(Track::default());
+                    Lane(self.tracks.len() as u32 - 1)
+                });
+                self.tracks[lane.index()].stream = Some(stream);
+                self.lanes.insert(stream, lane);
+                lane
+            }
+        };
+        self.recent = Some((stream, lane));
+        Ok(lane)
+    }
+
+    /// The last epoch of `lane` whose work is known to be finished.
+    #[inline]
+    pub(super) fn passed(&self, lane: Lane) -> u64 {
+        self.tracks[lane.index()].passed
+    }
+
+    #[inline]
+    pub(super) fn has_passed(&self, mark: Mark) -> bool {
+        mark.epoch <= self.passed(mark.lane)
+    }
+
+    /// A mark that passes when all the work now queued on `lane` has finished.
+    #[inline]
+    pub(super) fn mark(&mut self, lane: Lane) -> Mark {
+        let track = &self.tracks[lane.index()];
+        if track.is_marked {
+            Mark {
+                lane,
+                epoch: track.ended + 1,
+            }
+        } else {
+            self.first_mark(lane)
+        }
+    }
+
+    fn first_mark(&mut self, lane: Lane) -> Mark {
+        let track = &mut self.tracks[lane.index()];
+        if track.stream.is_none() {
+            let last = Mark {
+                lane,
+                epoch: track.ended,
+            };
+            return if self.has_passed(last) {
+                Mark::OPEN
+            } else {
+                last
+            };
+        }
+        track.is_marked = true;
+        if !core::mem::replace(&mut track.is_listed, true) {
+            self.unfinished.push(lane);
+        }
+        Mark {
+            lane,
+            epoch: track.ended + 1,
+        }
+    }
+
+    /// Notes that a live block names `lane`, which must then outlast it.
+    #[inline]
+    pub(super) fn retain(&mut self, lane: Lane) {
+        self.tracks[lane.index()].blocks += 1;
+    }
+
+    #[inline]
+    pub(super) fn release(&mut self, lane: Lane) {
+        self.tracks[lane.index()].blocks -= 1;
+        self.recycle(lane);
+    }
+
+    #[inline]
+    fn recycle(&mut self, lane: Lane) {
+        let track = &self.tracks[lane.index()];
+        if track.stream.is_none() && track.blocks == 0 && !track.is_listed {
+            self.unused.push(lane);
+        }
+    }
+
+    /// Counts bytes that are pending from when `mark` is fenced until it passes.
+    #[inline]
+    pub(super) fn count_free(&mut self, mark: Mark, bytes: u64) {
+        let track = &mut self.tracks[mark.lane.index()];
+        if mark.epoch > track.ended {
+            track.freed_bytes += bytes;
+        } else if mark.epoch > track.passed {
+            let at = track
+                .fences
+                .partition_point(|boundary| boundary.epoch < mark.epoch);
+            track.fences[at].freed_bytes += bytes;
+            track.fenced_bytes += bytes;
+            self.add_pending(bytes);
+        }
+    }
+
+    /// Counts an allocation, which is taken to reuse what its stream freed last.
+    #[inline]
+    pub(super) fn count_allocation(&mut self, lane: Lane, bytes: u64) {
+        let track = &mut self.tracks[lane.index()];
+        let mut rest = bytes
+            .saturating_sub(track.freed_bytes)
+            .min(track.fenced_bytes);
+        track.freed_bytes = track.freed_bytes.saturating_sub(bytes);
+        if rest > 0 {
+            track.fenced_bytes -= rest;
+            self.pending_bytes -= rest;
+            for boundary in track.fences.iter_mut().rev() {
+                let reused = rest.min(boundary.freed_bytes);
+                boundary.freed_bytes -= reused;
+                rest -= reused;
+                if rest == 0 {
+                    break;
+                }
+            }
+        }
+    }
+
+    pub(super) fn add_pending(&mut self, bytes: u64) {
+        self.pending_bytes += bytes;
+        self.peak_pending_bytes = self.peak_pending_bytes.max(self.pending_bytes);
+    }
+
+    /// Puts `block` in [`finished`](Self::finished) when `mark`, the newest of its lane, passes.
+    pub(super) fn notify(&mut self, mark: Mark, block: BlockId) {
+        self.tracks[mark.lane.index()]
+            .waiters
+            .push_back((mark.epoch, block));
+    }
+
+    /// Ends the current epoch of `lane` with a fence, if anything carries its mark.
+    ///
+    /// Where no fence can be had the epoch simply goes on, and a later fence covers its marks.
+    pub(super) fn fence(
+        &mut self,
+        lane: Lane,
+        storage: &mut impl ComputeStorage,
+    ) -> Result<(), IoError> {
+        let track = &mut self.tracks[lane.index()];
+        let (true, Some(stream), Some(fences)) = (track.is_marked, track.stream, storage.fences())
+        else {
+            return Ok(());
+        };
+        self.fence_calls += 1;
+        let epoch = track.ended + 1;
+        match fences.record(stream)? {
+            Progress::Capturing => {}
+            Progress::Idle => self.pass(Mark { lane, epoch }),
+            Progress::Busy(fence) => {
+                let freed_bytes = track.end_epoch();
+                track.fenced_bytes += freed_bytes;
+                let serial = self.fence_calls;
+                track.fences.push_back(Boundary {
+                    fence,
+                    epoch,
+                    serial,
+                    freed_bytes,
+                });
+                self.add_pending(freed_bytes);
+            }
+        }
+        Ok(())
+    }
+
+    /// Asks which of the fences of `lane` have passed.
+    pub(super) fn query(&mut self, lane: Lane) -> Result<(), IoError> {
+        while let Some(oldest) = self.tracks[lane.index()].fences.front() {
+            self.fence_calls += 1;
+            if !oldest.fence.has_passed()? {
+                break;
+            }
+            self.pass(Mark {
+                lane,
+                epoch: oldest.epoch,
+            });
+        }
+        Ok(())
+    }
+
+    /// Notes that `mark` has passed, and all before it in its lane.
+    pub(super) fn pass(&mut self, mark: Mark) {
+        let track = &mut self.tracks[mark.lane.index()];
+        if mark.epoch > track.ended {
+            track.end_epoch();
+        }
+        track.passed = track.passed.max(mark.epoch);
+        while let Some(boundary) = track.fences.pop_front_if(|fence| fence.epoch <= mark.epoch) {
+            track.fenced_bytes -= boundary.freed_bytes;
+            self.pending_bytes -= boundary.freed_bytes;
+        }
+        while let Some((_, block)) = track.waiters.pop_front_if(|(at, _)| *at <= mark.epoch) {
+            self.finished.push(block);
+        }
+    }
+
+    /// Notes that the whole device has been waited for.
+    pub(crate) fn pass_all(&mut self) {
+        self.update(|timeline, lane| {
+            let epoch = timeline.tracks[lane.index()].ended + 1;
+            timeline.pass(Mark { lane, epoch });
+        });
+    }
+
+    /// Brings every unfinished lane up to date. Work that the driver says nothing sure about
+    /// stays unfinished, so a failure here matters only to a caller that must wait.
+    pub(super) fn poll(&mut self, storage: &mut impl ComputeStorage) {
+        self.fault = None;
+        self.update(|timeline, lane| {
+            let mut outcome = timeline.query(lane);
+            if timeline.tracks[lane.index()].fences.len() < MOST_POLLED_FENCES {
+                outcome = outcome.and(timeline.fence(lane, storage));
+            }
+            timeline.fault = timeline.fault.take().or(outcome.err());
+        });
+    }
+
+    /// Runs `advance` on each listed lane, and unlists those that it leaves finished.
+    fn update(&mut self, mut advance: impl FnMut(&mut Self, Lane)) {
+        let mut at = 0;
+        while let Some(&lane) = self.unfinished.get(at) {
+            advance(self, lane);
+            let track = &mut self.tracks[lane.index()];
+            track.is_listed = track.is_unfinished();
+            if track.is_listed {
+                at += 1;
+            } else {
+                self.unfinished.swap_remove(at);
+                self.recycle(lane);
+            }
+        }
+    }
+
+    /// Records the last fence of a stream, and never touches the stream again.
+    pub(crate) fn retire(
+        &mut self,
+        stream: Stream,
+        storage: &mut impl ComputeStorage,
+    ) -> Result<(), Error> {
+        // Without fences the pool never touches a stream, so there is nothing to stop.
+        let (Some(&lane), Some(_)) = (self.lanes.get(&stream), storage.fences()) else {
+            return Ok(());
+        };
+        self.mark(lane);
+        self.fence(lane, storage)?;
+        let track = &mut self.tracks[lane.index()];
+        if track.is_marked {
+            return Err(Error::Capturing(stream));
+        }
+        track.stream = None;
+        self.lanes.remove(&stream);
+        self.recent = None;
+        self.update(|_, _| {});
+        Ok(())
+    }
+
+    /// Marks the work that may use the live blocks, for a pool that is about to end.
+    pub(super) fn mark_live(&mut self) {
+        for index in 1..self.tracks.len() {
+            if self.tracks[index].blocks > 0 {
+                self.mark(Lane(index as u32));
+            }
+        }
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        !self
+            .unfinished_tracks()
+            .any(|(_, track)| track.is_unfinished())
+    }
+
+    pub(super) fn fence_count(&self) -> usize {
+        self.unfinished_tracks()
+            .map(|(_, track)| track.fences.len())
+            .sum()
+    }
+
+    /// The oldest fence, among those that are known to hold memory back if there are any.
+    ///
+    /// `asker`'s own fences come last, since it can already reuse what it freed.
+    pub(super) fn fence_to_await(
+        &mut self,
+        asker: Stream,
+    ) -> Result<Option<(Arc<dyn Fence>, Mark)>, IoError> {
+        let fences = self.unfinished_tracks().filter_map(|(lane, track)| {
+            let oldest = track.fences.front()?;
+            let has_own = track.fenced_bytes > 0 && track.stream != Some(asker);
+            let is_useless = !has_own && track.waiters.is_empty();
+            Some(((is_useless, oldest.serial), lane, oldest))
+        });
+        match fences.min_by_key(|&(order, ..)| order) {
+            Some((_, lane, at)) => Ok(Some((
+                Arc::clone(&at.fence),
+                Mark {
+                    lane,
+                    epoch: at.epoch,
+                },
+            ))),
+            None => self.fault.take().map_or(Ok(None), Err),
+        }
+    }
+
+    fn unfinished_tracks(&self) -> impl Iterator<Item = (Lane, &Track)> {
+        self.unfinished
+            .iter()
+            .map(|&lane| (lane, &self.tracks[lane.index()]))
+    }
+}
+
+impl Track {
+    fn is_unfinished(&self) -> bool {
+        self.is_marked || !self.fences.is_empty()
+    }
+
+    /// Returns the bytes freed in the epoch.
+    fn end_epoch(&mut self) -> u64 {
+        self.ended += 1;
+        self.is_marked = false;
+        core::mem::take(&mut self.freed_bytes)
+    }
+}

@@ -4,6 +4,8 @@
 pub mod cuda;
 #[cfg(feature = "std")]
 mod meter;
+#[cfg(feature = "sim")]
+pub mod sim;
 #[cfg(feature = "std")]
 #[allow(
     dead_code,

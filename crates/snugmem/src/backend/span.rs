@@ -93,6 +93,11 @@ impl SpanTable {
         id
     }
 
+    /// The whole of a buffer. Any other id, a range's too, gives `None`.
+    pub(crate) fn buffer(&self, id: StorageId) -> Option<&DeviceSpan> {
+        self.buffers.get(&id)
+    }
+
     /// Forgets a buffer. Any other id, a range's too, gives `None` and changes nothing.
     pub(crate) fn remove_buffer(&mut self, id: StorageId) -> Option<DeviceSpan> {
         self.buffers.remove(&id)

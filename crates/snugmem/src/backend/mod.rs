@@ -2,6 +2,8 @@
 
 #[cfg(feature = "cuda")]
 pub mod cuda;
+#[cfg(all(feature = "host", target_os = "linux"))]
+pub mod host;
 #[cfg(feature = "std")]
 mod meter;
 #[cfg(feature = "sim")]

@@ -1,0 +1,13 @@
+//! Tests on an NVIDIA GPU. They live in this crate to share the replay's kernels.
+//!
+//! Without a GPU they skip, unless `SNUGMEM_REQUIRE` names `cuda`.
+
+#![cfg(feature = "cuda")]
+
+mod capture;
+mod device;
+mod gpu;
+mod heedless;
+#[path = "../../src/replay/cuda/kernels.rs"]
+mod kernels;
+mod streams;

@@ -1,6 +1,17 @@
-//! Reads allocation traces and replays them.
+//! Reads allocation traces and replays them on snugmem's pools.
+//!
+//! ```
+//! use snugmem_trace::{Replay, Trace};
+//!
+//! let csv = "op,id,bytes,stream\na,0,617611264,0\nf,0,,\n";
+//! let trace = Trace::from_reader("example", csv.as_bytes())?;
+//! let report = Replay::new().limit(1 << 30).verify(true).run(&trace)?;
+//! assert!(report.peak_held_bytes >= report.peak_live_bytes);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod replay;
 mod trace;
 
+pub use replay::{Device, DeviceInfo, PoolKind, Replay, ReplayError, Report};
 pub use trace::{Event, Op, Trace, TraceError};

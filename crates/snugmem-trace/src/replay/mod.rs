@@ -1,4 +1,105 @@
 //! Runs a trace on a pool and a device.
+//!
+//! `player` holds the event loop. It drives a pool through the trait in `pool`, and a device
+//! through the trait in `rig`, which has one module for each device.
 
-#[allow(dead_code)]
+#[cfg(feature = "cuda")]
+mod cuda;
+mod device;
+#[cfg(target_os = "linux")]
+mod emulated;
+mod error;
+#[cfg(target_os = "linux")]
+mod host;
+mod player;
+mod pool;
+mod report;
 mod rig;
+mod sim;
+#[cfg(test)]
+mod tests;
+
+use snugmem::{Config, DeviceSpan, PagedPool, VirtualMemory};
+
+use crate::Trace;
+pub use device::{Device, DeviceInfo};
+use error::Failure;
+pub use error::ReplayError;
+pub use pool::PoolKind;
+pub use report::Report;
+use rig::{Fault, Rig};
+
+/// The settings of a replay. It starts as the paged pool on a simulated device of any size.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Replay {
+    device: Device,
+    pool: PoolKind,
+    limit: Option<u64>,
+    verify: bool,
+}
+
+impl Replay {
+    /// The default settings.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Chooses the device.
+    pub fn device(mut self, device: Device) -> Self {
+        self.device = device;
+        self
+    }
+
+    /// Chooses the pool.
+    pub fn pool(mut self, pool: PoolKind) -> Self {
+        self.pool = pool;
+        self
+    }
+
+    /// Sets the capacity of the simulated device, or the pool's limit on any other.
+    pub fn limit(mut self, bytes: u64) -> Self {
+        self.limit = Some(bytes);
+        self
+    }
+
+    /// Whether to check that every block keeps its contents until its last use.
+    pub fn verify(mut self, verify: bool) -> Self {
+        self.verify = verify;
+        self
+    }
+
+    /// Replays `trace` on a fresh pool, and gives all its memory back.
+    ///
+    /// # Errors
+    ///
+    /// When the device is missing or fails, memory runs out, or verification fails.
+    pub fn run(&self, trace: &Trace) -> Result<Report, ReplayError> {
+        self.run_on_device(trace)
+            .map_err(|failure| ReplayError::new(trace, failure))
+    }
+
+    fn run_on_device(&self, trace: &Trace) -> Result<Report, Failure> {
+        match self.device {
+            Device::Sim => self.run_on(sim::SimRig::new(self.limit), trace),
+            #[cfg(target_os = "linux")]
+            Device::Host => self.run_on(host::rig()?, trace),
+            #[cfg(feature = "cuda")]
+            Device::Cuda => self.run_on(cuda::CudaRig::open()?, trace),
+        }
+    }
+
+    fn run_on<R>(&self, rig: R, trace: &Trace) -> Result<Report, Failure>
+    where
+        R: Rig<Storage: VirtualMemory<Resource = DeviceSpan>>,
+    {
+        let config = match self.limit {
+            Some(bytes) if self.device != Device::Sim => Config::new().limit(bytes),
+            _ => Config::new(),
+        };
+        let pool = match self.pool {
+            PoolKind::Paged => PagedPool::with_config(rig.storage(), config)?,
+        };
+        player::play(self, trace, rig, pool)
+    }
+}

@@ -55,7 +55,8 @@ pub(crate) trait Rig {
 
     /// Finishes the work of every stream, and fails if any check did.
     ///
-    /// This is called before the pool is dropped, also when the replay has failed.
+    /// This is called before the pool is dropped, also when the replay has failed, and once more
+    /// afterwards.
     fn drain(&mut self) -> Result<(), Fault>;
 
     /// What the device has given out so far.

@@ -1,0 +1,66 @@
+//! The command line. The doc comments here are the help text.
+
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, Parser};
+use snugmem_trace::{Device, PoolKind};
+
+use crate::size;
+
+const EXIT_STATUS: &str = "Exit status: 0 done; 1 out of memory, a device fault or a failed \
+                           verification; 2 bad input or usage.";
+
+/// Shows how much device memory a job needs with snugmem.
+#[derive(Debug, Parser)]
+#[command(name = "snugmem", version, after_help = EXIT_STATUS)]
+pub(crate) enum Command {
+    /// Replay an allocation trace, and report the memory that it held
+    #[command(after_help = EXIT_STATUS)]
+    Replay(ReplayArgs),
+    /// List the devices, and say which are usable here
+    Devices,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct ReplayArgs {
+    /// A CSV file with the header op,id,bytes,stream, plain or gzipped
+    pub(crate) trace: PathBuf,
+
+    /// Where the memory comes from; sim is a simulated GPU
+    #[arg(long, default_value_t, value_parser = one_of(Device::ALL, Device::name))]
+    pub(crate) device: Device,
+
+    /// The pool that serves the requests
+    #[arg(long, default_value_t, value_parser = one_of(PoolKind::ALL, PoolKind::name))]
+    pub(crate) pool: PoolKind,
+
+    /// The device's capacity on sim, and the pool's limit elsewhere
+    ///
+    /// A byte count, or a size such as 16GiB, "16 GB" or 1.5g. KiB, MiB, GiB and TiB are powers
+    /// of 1024, and so are k, m, g and t. KB, MB, GB and TB are powers of 1000.
+    #[arg(long, value_name = "SIZE", value_parser = size::parse, allow_hyphen_values = true)]
+    pub(crate) limit: Option<u64>,
+
+    /// Check that every block keeps its contents
+    #[arg(long)]
+    pub(crate) verify: bool,
+
+    /// Print one JSON object in place of the table
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+/// Takes the name of one of `choices`, and lists them all in the help.
+fn one_of<T: Copy + Send + Sync + 'static>(
+    choices: &'static [T],
+    name: fn(T) -> &'static str,
+) -> impl TypedValueParser<Value = T> {
+    let choices = choices.iter().copied();
+    PossibleValuesParser::new(choices.clone().map(name)).try_map(move |given| {
+        let mut choices = choices.clone();
+        choices
+            .find(|&choice| name(choice) == given)
+            .ok_or("no such value")
+    })
+}

@@ -1,0 +1,95 @@
+//! What the command prints for people.
+
+use std::io::{self, Write};
+
+use snugmem_trace::{Device, Report};
+
+use crate::size;
+
+pub(crate) fn report(out: &mut impl Write, report: &Report) -> io::Result<()> {
+    let simulated = report.device == Device::Sim;
+    let (trace, events, requests) = (&report.trace, report.events, report.requests);
+    writeln!(
+        out,
+        "trace   {trace} (events: {events}, requests: {requests})"
+    )?;
+    let note = if simulated {
+        " (simulated: no GPU is used)"
+    } else {
+        ""
+    };
+    writeln!(out, "device  {}{note}", report.device)?;
+    match report.limit_bytes.map(size::show) {
+        Some(limit) => writeln!(out, "pool    {}, within {limit}\n", report.pool)?,
+        None => writeln!(out, "pool    {}\n", report.pool)?,
+    }
+
+    let (live, held, waste) = (
+        report.peak_live_bytes,
+        report.peak_held_bytes,
+        report.waste_bytes,
+    );
+    let pending = held.saturating_sub(live + waste);
+    let mut row =
+        |name, value: String, meaning: &str| writeln!(out, "{name:<11} {value:>11}   {meaning}");
+    row(
+        "live",
+        size::show(live),
+        "the most that the job had allocated at once",
+    )?;
+    if pending > 0 {
+        row(
+            "pending",
+            size::show(pending),
+            "freed, but still in use on a busy stream",
+        )?;
+    }
+    let share = |bytes: u64| bytes as f64 / live.max(1) as f64;
+    let meaning = format!(
+        "the most taken from the device: {:.3} times live",
+        share(held)
+    );
+    row("held", size::show(held), &meaning)?;
+    let meaning = format!("held but not in use: {:.1}% of live", 100.0 * share(waste));
+    row("waste", size::show(waste), &meaning)?;
+    if let Some(bytes) = report.driver_peak_bytes {
+        row(
+            "driver peak",
+            size::show(bytes),
+            "the fall in the free memory that the driver reports",
+        )?;
+    }
+    let meaning = if simulated {
+        "in all, modelled on an NVIDIA H200"
+    } else {
+        "in all, as measured"
+    };
+    row(
+        "driver time",
+        format!("{:.1} ms", report.driver_ms),
+        meaning,
+    )?;
+    if report.verified {
+        writeln!(out, "\nVerified: every block kept its contents.")?;
+    }
+    Ok(())
+}
+
+pub(crate) fn devices(out: &mut impl Write) -> io::Result<()> {
+    writeln!(out, "device  usable  details")?;
+    for device in Device::ALL {
+        match device.probe() {
+            Ok(info) => {
+                let total = info.total_bytes.map(size::show);
+                let memory = match (total, info.available_bytes.map(size::show)) {
+                    (Some(total), Some(free)) => format!("{total}, of which {free} is free"),
+                    (Some(total), None) => total,
+                    (None, _) => "any size, set with --limit".to_owned(),
+                };
+                writeln!(out, "{device:<7} yes     {}: {memory}", info.description)?;
+            }
+            Err(why) => writeln!(out, "{device:<7} no      {why}")?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,76 @@
+//! Why a replay stopped, and where.
+
+use std::fmt;
+
+use snugmem::{Error, IoError};
+
+use super::Fault;
+use crate::Trace;
+
+/// Why a replay stopped. Its message is one line, and names the trace's line if one is at fault.
+#[derive(Debug)]
+pub struct ReplayError {
+    trace: String,
+    failure: Failure,
+}
+
+impl ReplayError {
+    pub(super) fn new(trace: &Trace, failure: Failure) -> Self {
+        let trace = trace.name().to_owned();
+        Self { trace, failure }
+    }
+
+    /// The line of the event that failed, if the failure came during an event.
+    pub fn line(&self) -> Option<u64> {
+        self.failure.line
+    }
+
+    /// Whether a request did not fit, as opposed to a fault in the device or the pool.
+    pub fn is_out_of_memory(&self) -> bool {
+        matches!(
+            *self.failure.cause,
+            Cause::Pool(Error::OutOfMemory(_) | Error::TooLarge { .. })
+        )
+    }
+}
+
+impl fmt::Display for ReplayError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(line) = self.line() {
+            write!(f, "{}, line {line}: ", self.trace)?;
+        }
+        self.failure.cause.fmt(f)
+    }
+}
+
+impl std::error::Error for ReplayError {}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Cause {
+    #[error(transparent)]
+    Pool(#[from] Error),
+    #[error(transparent)]
+    Rig(#[from] Fault),
+}
+
+impl From<IoError> for Cause {
+    fn from(error: IoError) -> Self {
+        Self::Rig(error.into())
+    }
+}
+
+/// A cause, and the line of the event during which it arose.
+#[derive(Debug)]
+pub(super) struct Failure {
+    pub(super) line: Option<u64>,
+    pub(super) cause: Box<Cause>,
+}
+
+impl<C: Into<Cause>> From<C> for Failure {
+    fn from(cause: C) -> Self {
+        Self {
+            line: None,
+            cause: Box::new(cause.into()),
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! The event loop, for any pool on any device.
+
+use std::collections::HashSet;
+use std::time::Instant;
+
+use snugmem::Stream;
+
+use super::error::{Cause, Failure};
+use super::pool::ReplayPool;
+use super::rig::{Resource, Rig};
+use super::{Replay, Report};
+use crate::{Op, Trace};
+
+/// Plays `trace` on `pool`, which takes its memory from the device of `rig`.
+pub(super) fn play<R, P>(replay: &Replay, trace: &Trace, rig: R, pool: P) -> Result<Report, Failure>
+where
+    R: Rig,
+    P: ReplayPool<Resource = Resource<R>>,
+{
+    let mut player = Player {
+        rig,
+        pool,
+        verify: replay.verify,
+        streams: Vec::new(),
+        busy: HashSet::new(),
+        blocks: Vec::with_capacity(trace.requests()),
+        live_bytes: 0,
+        peak_used_bytes: trace.peak_live_bytes(),
+    };
+    let played = player.play(trace);
+    // A pool waits for its streams when it is dropped, so they must finish even after a failure.
+    let drained = player.rig.drain();
+    let ns_per_event = played?;
+    drained?;
+    let report = player.report(replay, trace, ns_per_event);
+
+    drop((player.blocks, player.pool));
+    player.rig.drain()?;
+    Ok(report)
+}
+
+struct Live<B> {
+    block: B,
+    bytes: u64,
+    stream: Stream,
+    /// The other streams that use the block. Kept only for verification.
+    users: Vec<Stream>,
+}
+
+struct Player<R, P: ReplayPool> {
+    verify: bool,
+    /// The device's stream for each of the trace's.
+    streams: Vec<Stream>,
+    busy: HashSet<usize>,
+    /// Every block so far, by its number in the trace. A freed one is `None`.
+    blocks: Vec<Option<Live<P::Block>>>,
+    live_bytes: u64,
+    /// The peak of live bytes plus those that busy streams keep pending.
+    peak_used_bytes: u64,
+    pool: P,
+    rig: R,
+}
+
+const CHECKED: &str = "a trace names only live blocks";
+
+fn tag(number: usize) -> u64 {
+    number as u64 + 1
+}
+
+impl<R: Rig, P: ReplayPool<Resource = Resource<R>>> Player<R, P> {
+    /// Plays every event, and gives the nanoseconds that each took.
+    fn play(&mut self, trace: &Trace) -> Result<f64, Failure> {
+        for &number in trace.streams() {
+            self.streams.push(self.rig.open_stream(number)?);
+        }
+        let start = Instant::now();
+        for event in trace.events() {
+            self.apply(event.op).map_err(|cause| Failure {
+                line: Some(event.line),
+                cause: Box::new(cause),
+            })?;
+        }
+        let nanoseconds = start.elapsed().as_nanos() as f64;
+        for number in 0..self.blocks.len() {
+            self.check_every_user(number)?;
+        }
+        Ok(match trace.events().len() {
+            0 => 0.0,
+            events => nanoseconds / events as f64,
+        })
+    }
+
+    fn apply(&mut self, op: Op) -> Result<(), Cause> {
+        match op {
+            Op::Allocate { bytes, stream, .. } => self.allocate(bytes, self.streams[stream])?,
+            Op::Use { block, stream } => self.record_use(block, self.streams[stream])?,
+            Op::Free { block } => {
+                self.check_every_user(block)?;
+                self.live_bytes -= self.blocks[block].take().expect(CHECKED).bytes;
+            }
+            Op::Busy { stream } => {
+                self.busy.insert(stream);
+                self.rig.hold(self.streams[stream])?;
+            }
+            Op::Idle { stream } => {
+                self.busy.remove(&stream);
+                self.rig.finish(self.streams[stream])?;
+            }
+        }
+        Ok(())
+    }
+
+    fn allocate(&mut self, bytes: u64, stream: Stream) -> Result<(), Cause> {
+        let number = self.blocks.len();
+        let block = self.pool.allocate(bytes, stream)?;
+        let live = self.blocks.push_mut(None).insert(Live {
+            block,
+            bytes,
+            stream,
+            users: Vec::new(),
+        });
+        if self.verify && bytes > 0 {
+            let resource = self.pool.resource(&live.block);
+            self.rig.fill(resource, stream, tag(number))?;
+        }
+        self.live_bytes += bytes;
+        if !self.busy.is_empty() {
+            let used = self.live_bytes + self.pool.stats().pending_bytes;
+            self.peak_used_bytes = self.peak_used_bytes.max(used);
+        }
+        Ok(self.rig.observe()?)
+    }
+
+    fn record_use(&mut self, number: usize, stream: Stream) -> Result<(), Cause> {
+        let live = self.blocks[number].as_mut().expect(CHECKED);
+        self.pool.record_use(&live.block, stream)?;
+        if self.verify && live.bytes > 0 {
+            if stream != live.stream && !live.users.contains(&stream) {
+                live.users.push(stream);
+            }
+            let resource = self.pool.resource(&live.block);
+            self.rig.check(resource, stream, tag(number), live.stream)?;
+        }
+        Ok(())
+    }
+
+    /// A stream may use a block until its free, so each that did has the last word on it.
+    fn check_every_user(&mut self, number: usize) -> Result<(), Cause> {
+        if let Some(live) = &self.blocks[number]
+            && self.verify
+            && live.bytes > 0
+        {
+            for &stream in live.users.iter().chain([&live.stream]) {
+                let resource = self.pool.resource(&live.block);
+                self.rig.check(resource, stream, tag(number), live.stream)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn report(&mut self, replay: &Replay, trace: &Trace, ns_per_event: f64) -> Report {
+        let usage = self.rig.usage();
+        Report {
+            trace: trace.name().to_owned(),
+            device: replay.device,
+            pool: replay.pool,
+            limit_bytes: replay.limit,
+            verified: self.verify,
+            events: trace.events().len() as u64,
+            requests: trace.requests() as u64,
+            peak_live_bytes: trace.peak_live_bytes(),
+            peak_pending_bytes: self.pool.stats().peak_pending_bytes,
+            peak_held_bytes: usage.peak_held_bytes,
+            waste_bytes: usage.peak_held_bytes.saturating_sub(self.peak_used_bytes),
+            driver_peak_bytes: self.rig.driver_peak_bytes(),
+            device_allocations: usage.allocations,
+            device_releases: usage.releases,
+            maps: usage.maps,
+            unmaps: usage.unmaps,
+            barriers: usage.barriers,
+            driver_ms: usage.driver_time.as_nanos() as f64 / 1e6,
+            ns_per_event,
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! What a replay found.
+
+use serde::Serialize;
+
+use super::{Device, PoolKind};
+
+/// The figures of a replay that finished, taken before its pool gave anything back for good.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The trace's name.
+    pub trace: String,
+    /// The device that it ran on.
+    pub device: Device,
+    /// The pool that served it.
+    pub pool: PoolKind,
+    /// The limit, if one was set.
+    pub limit_bytes: Option<u64>,
+    /// Whether the contents of every block were checked.
+    pub verified: bool,
+    /// Events in the trace.
+    pub events: u64,
+    /// Allocations in the trace.
+    pub requests: u64,
+    /// The most bytes that were live at once, as requested.
+    pub peak_live_bytes: u64,
+    /// The most bytes that were freed but still in use on the device, as the pool counts them.
+    pub peak_pending_bytes: u64,
+    /// The most bytes that the device had given out at once, as the device counts them.
+    pub peak_held_bytes: u64,
+    /// What the held peak has over the peak of the bytes in use: those that were live, together
+    /// with those that were pending while a stream of the trace was busy.
+    pub waste_bytes: u64,
+    /// The largest fall in the free memory that the driver reports, on a GPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub driver_peak_bytes: Option<u64>,
+    /// Pages and buffers made.
+    pub device_allocations: u64,
+    /// Pages and buffers given back.
+    pub device_releases: u64,
+    /// Pages mapped.
+    pub maps: u64,
+    /// Pages unmapped.
+    pub unmaps: u64,
+    /// Waits for the whole device before blocks were moved.
+    pub barriers: u64,
+    /// Milliseconds in the driver: modelled on the simulated device, and measured on the others.
+    pub driver_ms: f64,
+    /// Wall-clock nanoseconds for each event. Verification counts, and reading the file does not.
+    pub ns_per_event: f64,
+}

@@ -1,4 +1,43 @@
 //! A device-memory manager that holds what is live, plus 2%.
+//!
+#![cfg_attr(all(feature = "host", target_os = "linux"), doc = "```")]
+#![cfg_attr(not(all(feature = "host", target_os = "linux")), doc = "```ignore")]
+//! use snugmem::PagedPool;
+//! use snugmem::host::HostDevice; // on a GPU: snugmem::cuda::CudaDevice::open(0)
+//!
+//! fn main() -> Result<(), snugmem::Error> {
+//!     let pool = PagedPool::new(HostDevice::new()?)?;
+//!
+//!     let mut block = pool.allocate(100 << 20)?;
+//!     block.bytes_mut()[..5].copy_from_slice(b"hello"); // a kernel takes block.address()
+//!     assert_eq!(pool.stats().live_bytes, 100 << 20);
+//!
+//!     drop(block); // the memory stays in the pool, ready for the next request
+//!     let stats = pool.stats();
+//!     println!("{} bytes live, {} held", stats.live_bytes, stats.held_bytes);
+//!
+//!     pool.trim()?; // and now it goes back to the device
+//!     assert_eq!(pool.stats().held_bytes, 0);
+//!     Ok(())
+//! }
+//! ```
+//!
+//! # Words
+//!
+//! A **block** is what a caller gets. **Live** bytes were asked for and not freed, **pending**
+//! bytes are freed but still in use on the device, and **held** bytes are what the device has
+//! given the pool. A **page** is physical memory, and a **slot** is a place to map one.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `std` | `Pool`, which threads can share. Without it the crate needs only `alloc` |
+//! | `sim` | A simulated GPU that enforces the real one's rules, for tests |
+//! | `host` | Main memory, on Linux |
+//! | `cuda` | NVIDIA GPUs. The driver is loaded at run time, and no toolkit is needed |
+//!
+//! All are on by default.
 
 #![no_std]
 

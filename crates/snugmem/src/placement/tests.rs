@@ -110,7 +110,7 @@ enum Step {
 
 fn step() -> impl Strategy<Value = Step> {
     let size = prop_oneof![1..40u64, 500..540u64, Just(64), 1..3000u64];
-    let align = prop_oneof![4 => Just(1), 1 => (0..9).prop_map(|bits| 1 << bits)];
+    let align = prop_oneof![4 => Just(1u64), 1 => (0..9).prop_map(|bits| 1u64 << bits)];
     prop_oneof![
         6 => (1..4u32, size, align).prop_map(|(lane, size, align)| Step::Allocate { lane, size, align }),
         5 => any::<prop::sample::Index>().prop_map(Step::Free),

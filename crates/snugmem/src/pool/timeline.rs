@@ -74,6 +74,9 @@ struct Boundary {
     freed_bytes: u64,
 }
 
+/// A fence to wait for, and the mark that passes with it.
+pub(crate) type Awaited = (Arc<dyn Fence>, Mark);
+
 impl Timeline {
     pub(super) fn new() -> Self {
         Self {
@@ -399,10 +402,7 @@ impl Timeline {
     /// The oldest fence, among those that are known to hold memory back if there are any.
     ///
     /// `asker`'s own fences come last, since it can already reuse what it freed.
-    pub(super) fn fence_to_await(
-        &mut self,
-        asker: Stream,
-    ) -> Result<Option<(Arc<dyn Fence>, Mark)>, IoError> {
+    pub(super) fn fence_to_await(&mut self, asker: Stream) -> Result<Option<Awaited>, IoError> {
         let fences = self.unfinished_tracks().filter_map(|(lane, track)| {
             let oldest = track.fences.front()?;
             let has_own = track.fenced_bytes > 0 && track.stream != Some(asker);

@@ -26,6 +26,8 @@ pub struct Pool<P: Strategy> {
 /// The pool for a device with virtual memory: see [`Pool`] and [`Paged`].
 pub type PagedPool<D> = Pool<Paged<D>>;
 
+type Locked<'a, P> = MutexGuard<'a, State<P>>;
+
 struct State<P> {
     engine: P,
     /// The blocks that callers know only by address.
@@ -109,7 +111,7 @@ impl<P: Strategy> Pool<P> {
         &self,
         request: &Request,
         mut attempt: impl FnMut(&mut P, &Request) -> Result<Grant, Refusal>,
-    ) -> Result<Option<(Grant, MutexGuard<'_, State<P>>)>, Error> {
+    ) -> Result<Option<(Grant, Locked<'_, P>)>, Error> {
         if request.bytes == 0 {
             return request.room(1).map(|_| None);
         }
@@ -126,10 +128,10 @@ impl<P: Strategy> Pool<P> {
     #[cold]
     fn wait<'a>(
         &'a self,
-        mut state: MutexGuard<'a, State<P>>,
+        mut state: Locked<'a, P>,
         request: &Request,
         patience: &mut Patience,
-    ) -> Result<MutexGuard<'a, State<P>>, Error> {
+    ) -> Result<Locked<'a, P>, Error> {
         let (ledger, storage) = state.engine.parts();
         match ledger.next_wait(request, patience, storage)? {
             Wait::Fence(fence, mark) => {
@@ -150,7 +152,7 @@ impl<P: Strategy> Pool<P> {
     /// Only a panic in the device can poison the lock, and the books are in order at each call
     /// to the device. So the pool goes on, and a drop never panics.
     #[inline]
-    fn lock(&self) -> MutexGuard<'_, State<P>> {
+    fn lock(&self) -> Locked<'_, P> {
         self.shared.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

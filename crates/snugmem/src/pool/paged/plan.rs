@@ -16,8 +16,12 @@ use crate::storage::VirtualMemory;
 const MAP_COST: usize = 8;
 const UNMAP_COST: usize = 5;
 
-/// How many of the best-fitting holes are compared.
-const HOLES_COMPARED: usize = 1;
+/// Both ends of this many best-fitting holes are compared. More would save little driver time,
+/// and fit worse.
+const HOLES_COMPARED: usize = 3;
+/// While unfinished work rules out every place so far, this many holes are tried. A place beside
+/// another block wastes less than one in the middle of a hole.
+const HOLES_TRIED: usize = 16;
 
 /// A place for a block.
 #[derive(Clone, Debug)]

@@ -1,7 +1,7 @@
 //! The event loop, for any pool on any device.
 
 use std::collections::HashSet;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use snugmem::Stream;
 
@@ -24,6 +24,7 @@ where
         streams: Vec::new(),
         busy: HashSet::new(),
         blocks: Vec::with_capacity(trace.requests()),
+        observing: Duration::ZERO,
         live_bytes: 0,
         peak_used_bytes: trace.peak_live_bytes(),
     };
@@ -57,6 +58,8 @@ struct Player<R, P: ReplayPool> {
     live_bytes: u64,
     /// The peak of live bytes plus those that busy streams keep pending.
     peak_used_bytes: u64,
+    /// The time that the rig spent on watching the driver.
+    observing: Duration,
     pool: P,
     rig: R,
 }
@@ -80,7 +83,7 @@ impl<R: Rig, P: ReplayPool<Resource = Resource<R>>> Player<R, P> {
                 cause: Box::new(cause),
             })?;
         }
-        let nanoseconds = start.elapsed().as_nanos() as f64;
+        let nanoseconds = start.elapsed().saturating_sub(self.observing).as_nanos() as f64;
         for number in 0..self.blocks.len() {
             self.check_every_user(number)?;
         }
@@ -128,7 +131,8 @@ impl<R: Rig, P: ReplayPool<Resource = Resource<R>>> Player<R, P> {
             let used = self.live_bytes + self.pool.stats().pending_bytes;
             self.peak_used_bytes = self.peak_used_bytes.max(used);
         }
-        Ok(self.rig.observe()?)
+        self.observing += self.rig.observe();
+        Ok(())
     }
 
     fn record_use(&mut self, number: usize, stream: Stream) -> Result<(), Cause> {

@@ -1,5 +1,7 @@
 //! What a replay needs from a device.
 
+use std::time::Duration;
+
 use snugmem::{ComputeStorage, DeviceUsage, IoError, Stream};
 
 /// How a rig's device reaches the bytes of one block.
@@ -62,9 +64,10 @@ pub(crate) trait Rig {
     /// What the device has given out so far.
     fn usage(&self) -> DeviceUsage;
 
-    /// Called after each allocation, for a rig that watches the driver's own figures.
-    fn observe(&mut self) -> Result<(), Fault> {
-        Ok(())
+    /// Called after each allocation, for a rig that watches the driver's own figures. It gives
+    /// the time that this took, which is no part of the replay's.
+    fn observe(&mut self) -> Duration {
+        Duration::ZERO
     }
 
     /// The largest fall in the free memory that the driver reports, where it reports any.

@@ -10,4 +10,5 @@ mod gpu;
 mod heedless;
 #[path = "../../src/replay/cuda/kernels.rs"]
 mod kernels;
+mod replay;
 mod streams;

@@ -9,6 +9,7 @@ mod kernels;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::{CudaEvent, CudaStream};
 use snugmem::cuda::CudaDevice;
@@ -119,14 +120,16 @@ impl Rig for CudaRig {
         self.device.usage()
     }
 
-    fn observe(&mut self) -> Result<(), Fault> {
+    fn observe(&mut self) -> Duration {
         let held = self.device.usage().held_bytes;
-        if held > self.most_held {
-            self.most_held = held;
-            let free = self.gates.watched(|| self.device.available_memory());
-            self.least_free = free.into_iter().chain(self.least_free).min();
+        if held <= self.most_held {
+            return Duration::ZERO;
         }
-        Ok(())
+        let start = Instant::now();
+        self.most_held = held;
+        let free = self.gates.watched(|| self.device.available_memory());
+        self.least_free = free.into_iter().chain(self.least_free).min();
+        start.elapsed()
     }
 
     fn driver_peak_bytes(&self) -> Option<u64> {

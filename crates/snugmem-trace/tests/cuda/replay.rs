@@ -1,0 +1,50 @@
+//! Replays with busy streams, with and without verification.
+
+use std::fmt::Write;
+
+use snugmem_trace::{Device, Replay, Report, Trace};
+
+use crate::gpu::{Gpu, MIB};
+
+const SIZE: u64 = 40 * MIB;
+
+/// A trace in which a busy stream uses each of `blocks` blocks, which are freed in turn.
+fn slow_consumer(blocks: u64, size: u64) -> Trace {
+    let mut csv = String::from("op,id,bytes,stream\nb,,,1\n");
+    for id in 0..blocks {
+        writeln!(csv, "a,{id},{size},0\nu,{id},,1\nf,{id},,").unwrap();
+    }
+    csv.push_str("s,,,1\n");
+    Trace::from_reader("slow consumer", csv.as_bytes()).unwrap()
+}
+
+fn replay(settings: Replay, trace: &Trace) -> [Report; 2] {
+    let settings = settings.device(Device::Cuda);
+    [false, true].map(|verify| settings.clone().verify(verify).run(trace).unwrap())
+}
+
+#[test]
+fn a_busy_stream_keeps_its_blocks_and_the_driver_agrees() {
+    let Some(_gpu) = Gpu::open() else { return };
+    for report in replay(Replay::new(), &slow_consumer(8, SIZE)) {
+        assert!(report.peak_held_bytes >= 8 * SIZE, "{report:?}");
+        let seen = report.driver_peak_bytes.unwrap();
+        assert!(seen.abs_diff(report.peak_held_bytes) < SIZE, "{report:?}");
+    }
+}
+
+#[test]
+fn a_wait_at_the_limit_opens_the_gate() {
+    let Some(_gpu) = Gpu::open() else { return };
+    for report in replay(Replay::new().limit(3 * SIZE), &slow_consumer(16, SIZE)) {
+        assert!(report.peak_held_bytes <= 3 * SIZE, "{report:?}");
+    }
+}
+
+#[test]
+fn a_full_launch_queue_behind_a_gate_is_no_deadlock() {
+    let Some(_gpu) = Gpu::open() else { return };
+    for report in replay(Replay::new(), &slow_consumer(1500, 1001)) {
+        assert_eq!(report.requests, 1500);
+    }
+}

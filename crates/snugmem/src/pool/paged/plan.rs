@@ -64,8 +64,11 @@ impl Plan {
         let holes = space
             .placement
             .fits(want.lane, want.size)
-            .take(HOLES_COMPARED);
-        for hole in holes {
+            .take(HOLES_TRIED);
+        for (tried, hole) in holes.enumerate() {
+            if tried >= HOLES_COMPARED && best.is_some() {
+                break;
+            }
             let span = &space.placement[hole];
             let ends = [lowest_start, highest_start].map(|end| end(span, want.size, want.align));
             for start in ends.into_iter().flatten() {

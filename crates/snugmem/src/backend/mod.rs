@@ -1,5 +1,6 @@
 //! The devices: driver calls and no policy. They use only the storage layer.
 
+mod bytes;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 #[cfg(all(feature = "host", target_os = "linux"))]
@@ -8,13 +9,13 @@ pub mod host;
 mod meter;
 #[cfg(feature = "sim")]
 pub mod sim;
-#[cfg(feature = "std")]
 #[allow(
     dead_code,
     reason = "its users depend on the features and the platform"
 )]
 mod span;
 
+pub use bytes::{BorrowError, BytesMut, BytesRef, BytesResource, BytesStorage};
 #[cfg(feature = "std")]
 pub use meter::DeviceUsage;
 #[cfg(feature = "std")]

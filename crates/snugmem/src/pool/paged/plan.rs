@@ -61,10 +61,7 @@ impl Plan {
     ) -> Option<Place> {
         let space = tier.space(want.arena);
         let mut best: Option<(usize, Place)> = None;
-        let holes = space
-            .placement
-            .fits(want.lane, want.size)
-            .take(HOLES_TRIED);
+        let holes = space.placement.fits(want.lane, want.size).take(HOLES_TRIED);
         for (tried, hole) in holes.enumerate() {
             if tried >= HOLES_COMPARED && best.is_some() {
                 break;

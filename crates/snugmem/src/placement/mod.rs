@@ -80,6 +80,11 @@ impl Placement {
         })
     }
 
+    /// Every lane but the open one that has holes, and perhaps some that have none.
+    pub(crate) fn lanes(&self) -> impl Iterator<Item = Lane> {
+        self.listed.iter().copied()
+    }
+
     /// The largest hole that `lane` may take.
     pub(crate) fn largest(&self, lane: Lane) -> Option<SpanId> {
         let last = |lane| self.bins(lane)?.last(&self.spans);

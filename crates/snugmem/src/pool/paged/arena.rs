@@ -14,6 +14,19 @@ const OTHER_RANGE_FACTOR: u64 = 3;
 const SMALLEST_RANGE: u64 = 4 << 30;
 const LARGEST_RANGE: u64 = 16 << 40;
 
+/// Refuses a request that no range could serve.
+#[inline]
+pub(super) fn check_fits_a_range(request: &Request) -> Result<(), Error> {
+    let (size, align, max) = (request.bytes, request.align, LARGEST_RANGE / 2);
+    if size > max {
+        return Err(Error::TooLarge { size, max });
+    }
+    if align > SMALLEST_RANGE / 4 {
+        return Err(Error::BadAlignment { align });
+    }
+    Ok(())
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ArenaId(u32);
 
@@ -100,16 +113,6 @@ impl<D: VirtualMemory> Paged<D> {
 impl<D: VirtualMemory> Paged<D> {
     /// Reserves the addresses that `want` is to be placed in, if that has not been done.
     pub(super) fn reserve_space(&mut self, request: &Request, want: &Want) -> Result<(), Refusal> {
-        if want.size > LARGEST_RANGE / 2 {
-            return Err(Error::TooLarge {
-                size: request.bytes,
-                max: LARGEST_RANGE / 2,
-            }
-            .into());
-        }
-        if want.align > SMALLEST_RANGE / 4 {
-            return Err(Error::BadAlignment { align: want.align }.into());
-        }
         let tier = &mut self.tiers[want.tier];
         let count = tier.spaces.len().max(want.arena.index() + 1);
         tier.spaces.resize_with(count, || None);

@@ -103,6 +103,7 @@ impl<D: VirtualMemory> Paged<D> {
         arena: ArenaId,
         request: &Request,
     ) -> Result<Grant, Refusal> {
+        arena::check_fits_a_range(request)?;
         let size = request.room(self.unit)?;
         let lane = self
             .ledger
@@ -151,9 +152,32 @@ impl<D: VirtualMemory> Paged<D> {
         if !self.ledger.could_fit(request) {
             return Err(Refusal::Short);
         }
-        let place = self.choose(want, true).ok_or(Refusal::Short)?;
-        self.map_gaps(want)?;
+        let mut place = self
+            .choose_old_addresses_first(want)
+            .ok_or(Refusal::Short)?;
+        match self.map_gaps(want) {
+            Err(Refusal::Short) => {
+                let (tier, timeline) = (&mut self.tiers[want.tier], &self.ledger.timeline);
+                let tighter = self.plan.choose_tighter(tier, want, &place, timeline);
+                place = tighter.ok_or(Refusal::Short)?;
+                self.map_gaps(want)?;
+            }
+            outcome => outcome?,
+        }
         Ok(self.commit(want, &place))
+    }
+
+    /// Chooses a place, and moves the frontier only if other streams' holes have no room either.
+    fn choose_old_addresses_first(&mut self, want: &Want) -> Option<Place> {
+        let place = self.choose(want, true);
+        let space = self.tiers[want.tier].space_mut(want.arena);
+        let is_old = |place: &Place| space.is_below_frontier(place.start + want.size);
+        if place.as_ref().is_some_and(is_old)
+            || !space.open_quiet_slots(want.lane, want.size, &self.ledger.timeline)
+        {
+            return place;
+        }
+        self.choose(want, true)
     }
 
     fn choose(&mut self, want: &Want, may_map: bool) -> Option<Place> {

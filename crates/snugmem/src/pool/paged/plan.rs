@@ -6,11 +6,11 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::pages::{Leftover, PageId, Tier};
-use super::space::Room;
+use super::space::{Room, Space};
 use super::{ArenaId, Want};
-use crate::placement::{Lane, align_up, highest_start, lowest_start};
+use crate::placement::{Lane, SpanId, align_up, highest_start, lowest_start};
 use crate::pool::timeline::Timeline;
-use crate::storage::VirtualMemory;
+use crate::storage::{AddressRange, VirtualMemory};
 
 /// What a map and an unmap cost, relative to each other.
 const MAP_COST: usize = 8;
@@ -66,13 +66,7 @@ impl Plan {
             if tried >= HOLES_COMPARED && best.is_some() {
                 break;
             }
-            let span = &space.placement[hole];
-            let ends = [lowest_start, highest_start].map(|end| end(span, want.size, want.align));
-            for start in ends.into_iter().flatten() {
-                let place = Place {
-                    room: space.room_of(hole),
-                    start,
-                };
+            for place in ends(space, hole, want) {
                 let Ok(cost) = self.survey(tier, want, &place, timeline) else {
                     continue;
                 };
@@ -102,6 +96,32 @@ impl Plan {
             .into_iter()
             .chain([top])
             .find_map(|room| self.slide(tier, want, room, timeline))
+    }
+
+    /// Finds the place that needs the fewest pages, if that is fewer than `refused` needs, and
+    /// leaves the plan for it.
+    ///
+    /// This looks at every hole that fits, so it is only for a request that would otherwise wait
+    /// or fail.
+    pub(super) fn choose_tighter<D: VirtualMemory>(
+        &mut self,
+        tier: &mut Tier<D>,
+        want: &Want,
+        refused: &Place,
+        timeline: &Timeline,
+    ) -> Option<Place> {
+        let top = tier.space(want.arena).room_at_top(want.lane);
+        let top = self.slide(tier, want, top, timeline);
+        let space = tier.space(want.arena);
+        let holes = space.placement.fits(want.lane, want.size);
+        let (mut fewest, mut best) = (space.pages_needed(refused.start, want.size), None);
+        for place in holes.flat_map(|hole| ends(space, hole, want)).chain(top) {
+            let needed = space.pages_needed(place.start, want.size);
+            if needed < fewest && self.survey(tier, want, &place, timeline).is_ok() {
+                (fewest, best) = (needed, Some(place));
+            }
+        }
+        best.filter(|place| self.survey(tier, want, place, timeline).is_ok())
     }
 
     /// The lowest place in `room` that no unfinished work is in the way of.
@@ -217,6 +237,20 @@ impl Plan {
         self.inherits_work |= leftover == Leftover::OwnWork;
         true
     }
+}
+
+/// The places at the low and the high end of a hole.
+fn ends<R: AddressRange>(
+    space: &Space<R>,
+    hole: SpanId,
+    want: &Want,
+) -> impl Iterator<Item = Place> {
+    let span = &space.placement[hole];
+    let starts = [lowest_start, highest_start].map(|end| end(span, want.size, want.align));
+    starts.into_iter().flatten().map(move |start| Place {
+        room: space.room_of(hole),
+        start,
+    })
 }
 
 /// The lane whose unfinished work a borrowed page may have. A frozen arena accepts none, because

@@ -1,5 +1,6 @@
 //! One address range: where its blocks are, and what backs its slots.
 
+use core::mem;
 use core::ops::Range;
 
 use super::slots::Slots;
@@ -96,6 +97,52 @@ impl<R: AddressRange> Space<R> {
         let run = self.run(self.placement[span].offset, self.placement[span].size);
         self.slots.vacate(run, mark, timeline);
         self.placement.release(span, mark);
+    }
+
+    /// Opens a run of quiet slots that has `size` bytes, out of a hole of a lane other than
+    /// `asker`. Returns whether it found one.
+    ///
+    /// A hole takes the mark of each free beside it, so the large hole of a stream that always
+    /// lags never opens as a whole. Other streams would climb the range without end.
+    pub(super) fn open_quiet_slots(&mut self, asker: Lane, size: u64, timeline: &Timeline) -> bool {
+        let found = self
+            .placement
+            .lanes()
+            .filter_map(|lane| self.placement.largest(lane))
+            .filter(|&hole| !self.placement[hole].is_free_for(asker))
+            .find_map(|hole| Some((hole, self.quiet_addresses(hole, size, timeline)?)));
+        let Some((hole, quiet)) = found else {
+            return false;
+        };
+        let span = self
+            .placement
+            .take(hole, quiet.start, quiet.end - quiet.start);
+        self.placement.release(span, Mark::OPEN);
+        true
+    }
+
+    /// The lowest run of whole, quiet slots in `hole` that has `size` bytes, to the run's end.
+    fn quiet_addresses(&self, hole: SpanId, size: u64, timeline: &Timeline) -> Option<Range<u64>> {
+        let span = &self.placement[hole];
+        let first = (span.offset - self.base).div_ceil(self.slot_size) as usize;
+        let end = ((span.end() - self.base) / self.slot_size) as usize;
+        let mut start = first;
+        (first..=end)
+            .filter(|&slot| slot == end || !self.slots.is_quiet(slot, timeline))
+            .map(|stop| self.address_of(mem::replace(&mut start, stop + 1))..self.address_of(stop))
+            .find(|quiet| quiet.end - quiet.start >= size)
+    }
+
+    /// Whether a block that ends at `end` leaves the frontier where it is.
+    pub(super) fn is_below_frontier(&self, end: u64) -> bool {
+        end <= self.placement[self.frontier].offset
+    }
+
+    /// How many pages a block here would take from the rest of the pool.
+    pub(super) fn pages_needed(&self, start: u64, size: u64) -> usize {
+        let Slots { backed, used, .. } = &self.slots;
+        let kept = if self.is_frozen { backed } else { used };
+        kept.missing(self.run(start, size)).count()
     }
 
     pub(super) fn room_of(&self, hole: SpanId) -> Room {

@@ -32,7 +32,11 @@ impl<D: VirtualMemory> Paged<D> {
                     arena: want.arena,
                     slot,
                 };
-                tier.map(page, at, &mut self.device, &mut self.ledger.counts)?;
+                match tier.map(page, at, &mut self.device, &mut self.ledger.counts) {
+                    // Page tables take device memory too.
+                    Err(IoError::OutOfMemory { .. }) => return Err(Refusal::Short),
+                    outcome => outcome?,
+                }
             }
             Ok(())
         });

@@ -1,0 +1,86 @@
+//! The paged pool, through its public API.
+
+#![cfg(feature = "sim")]
+
+mod arenas;
+mod bad_input;
+mod faults;
+#[cfg(all(feature = "host", target_os = "linux"))]
+mod host;
+mod lag;
+mod limits;
+mod model;
+mod random;
+mod sabotage;
+mod streams;
+mod tampered;
+
+use snugmem::sim::SimDevice;
+use snugmem::{
+    Block, Config, DeviceSpan, Error, OutOfMemory, Paged, PagedPool, Request, Stream, VirtualMemory,
+};
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+const PAGE: u64 = 2 * MIB;
+const A: Stream = Stream::new(1);
+const B: Stream = Stream::new(2);
+const C: Stream = Stream::new(3);
+
+type SimPool = PagedPool<SimDevice>;
+type SimBlock = Block<Paged<SimDevice>>;
+
+/// A device with room for `pages` pages, and a pool that may fill it.
+fn pool_of(pages: u64) -> (SimDevice, SimPool) {
+    let device = SimDevice::new(pages * PAGE);
+    (device.clone(), pool_on(device))
+}
+
+fn pool_on<D: VirtualMemory>(device: D) -> PagedPool<D> {
+    PagedPool::with_config(device, Config::new().page_size(PAGE)).unwrap()
+}
+
+fn on(stream: Stream, bytes: u64) -> Request {
+    Request::new(bytes).stream(stream)
+}
+
+fn span<D: VirtualMemory>(block: &Block<Paged<D>>) -> DeviceSpan {
+    DeviceSpan::new(block.address(), block.size())
+}
+
+/// Allocates a block, and queues work on its stream that fills it with `tag`.
+#[track_caller]
+fn filled(device: &SimDevice, pool: &SimPool, stream: Stream, bytes: u64, tag: u64) -> SimBlock {
+    let block = pool.allocate(on(stream, bytes)).unwrap();
+    device.write(stream, &span(&block), tag).unwrap();
+    block
+}
+
+#[track_caller]
+fn out_of_memory<T: std::fmt::Debug>(outcome: Result<T, Error>) -> OutOfMemory {
+    match outcome {
+        Err(Error::OutOfMemory(report)) => report,
+        other => panic!("expected to run out of memory, got {other:?}"),
+    }
+}
+
+/// Asserts that the pool and the device have counted the same.
+#[track_caller]
+fn assert_counts_agree(device: &SimDevice, pool: &SimPool) {
+    let (stats, usage) = (pool.stats(), device.usage());
+    assert_eq!(stats.held_bytes, usage.held_bytes);
+    assert_eq!(stats.peak_held_bytes, usage.peak_held_bytes);
+    assert_eq!(stats.device_allocations, usage.allocations);
+    assert_eq!(stats.device_releases, usage.releases);
+    assert_eq!((stats.maps, stats.unmaps), (usage.maps, usage.unmaps));
+}
+
+/// Asserts that a pool which has been dropped broke no rule, and left nothing behind.
+#[track_caller]
+fn assert_clean(device: &SimDevice) {
+    assert_eq!(device.violations(), []);
+    assert_eq!(device.usage().held_bytes, 0);
+    assert_eq!(device.mappings(), 0);
+    assert_eq!(device.fences(), 0);
+    assert_eq!(device.ranges(), 0);
+}

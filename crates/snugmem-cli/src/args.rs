@@ -42,6 +42,10 @@ pub(crate) struct ReplayArgs {
     #[arg(long, value_name = "SIZE", value_parser = size::parse, allow_hyphen_values = true)]
     pub(crate) limit: Option<u64>,
 
+    /// Never move a block in the chunked pool, as for a renderer that must not stall
+    #[arg(long)]
+    pub(crate) no_relocation: bool,
+
     /// Check that every block keeps its contents
     #[arg(long)]
     pub(crate) verify: bool,

@@ -48,6 +48,7 @@ fn replay(args: ReplayArgs) -> Result<(), Error> {
     let mut replay = Replay::new()
         .device(args.device)
         .pool(args.pool)
+        .relocation(!args.no_relocation)
         .verify(args.verify);
     if let Some(bytes) = args.limit {
         replay = replay.limit(bytes);

@@ -59,6 +59,13 @@ pub(crate) fn report(out: &mut impl Write, report: &Report) -> io::Result<()> {
             "the fall in the free memory that the driver reports",
         )?;
     }
+    if report.barriers > 0 {
+        let meaning = format!(
+            "to close holes (waits for the whole device: {})",
+            report.barriers
+        );
+        row("copied", size::show(report.copied_bytes), &meaning)?;
+    }
     let meaning = if simulated {
         "in all, modelled on an NVIDIA H200"
     } else {

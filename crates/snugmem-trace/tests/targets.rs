@@ -5,7 +5,7 @@ use std::io::read_to_string;
 use std::path::{Path, PathBuf};
 
 use flate2::read::GzDecoder;
-use snugmem_trace::{Replay, Trace};
+use snugmem_trace::{PoolKind, Replay, Trace};
 
 const MIB: u64 = 1 << 20;
 const BUNDLED: &str = "traces/gpt2-train-fixed.csv.gz";
@@ -16,42 +16,79 @@ fn from_root(path: &str) -> PathBuf {
         .join(path)
 }
 
-/// The targets that a real job misses.
-fn misses(path: &Path) -> Vec<String> {
-    let trace = Trace::open(path).unwrap();
-    let most_held = trace.peak_live_bytes() * 102 / 100;
-    let replay = Replay::new().verify(true);
-    let report = replay.run(&trace).unwrap();
-    let (name, mut misses) = (trace.name(), Vec::new());
-    if report.peak_held_bytes > most_held {
-        let ratio = report.peak_held_bytes as f64 / report.peak_live_bytes as f64;
-        misses.push(format!("{name} holds {ratio:.4} times its live peak"));
-    }
-    if report.driver_ms > 100.0 {
-        misses.push(format!("{name} costs {} modelled ms", report.driver_ms));
-    }
-    if let Err(error) = replay.limit(most_held).run(&trace) {
-        misses.push(error.to_string());
-    }
-    misses
-}
-
-#[test]
-fn the_bundled_trace_holds_at_most_two_percent_over_live() {
-    assert_eq!(misses(&from_root(BUNDLED)), [""; 0]);
-}
-
-#[test]
-fn every_real_job_holds_at_most_two_percent_over_live() {
+/// Every real job, or only the bundled one where the others are absent.
+fn jobs() -> Vec<Trace> {
     let Ok(entries) = fs::read_dir(from_root("../shared/traces")) else {
-        eprintln!("skipped: there is no ../shared/traces beside the repository");
-        return;
+        eprintln!("skipped but for the bundled trace: there is no ../shared/traces");
+        return vec![Trace::open(from_root(BUNDLED)).unwrap()];
     };
     let paths = entries.map(|entry| entry.unwrap().path());
-    let jobs = Vec::from_iter(paths.filter(|path| path.extension() == Some("gz".as_ref())));
+    let jobs = paths.filter(|path| path.extension() == Some("gz".as_ref()));
+    let jobs = Vec::from_iter(jobs.map(|path| Trace::open(path).unwrap()));
     assert!(!jobs.is_empty());
-    let misses = Vec::from_iter(jobs.iter().flat_map(|job| misses(job)));
-    assert!(misses.is_empty(), "{misses:#?}");
+    jobs
+}
+
+fn percent_of_live(trace: &Trace, percent: u64) -> u64 {
+    trace.peak_live_bytes() * percent / 100
+}
+
+#[test]
+fn the_paged_pool_holds_at_most_two_percent_over_live() {
+    for job in jobs() {
+        let (replay, most_held) = (Replay::new().verify(true), percent_of_live(&job, 102));
+        let report = replay.run(&job).unwrap();
+        assert!(report.peak_held_bytes <= most_held, "{report:#?}");
+        assert!(report.driver_ms <= 100.0, "{report:#?}");
+        replay.limit(most_held).run(&job).unwrap();
+    }
+}
+
+#[test]
+fn the_chunked_pool_holds_at_most_five_percent_over_live() {
+    for job in jobs() {
+        let report = Replay::new()
+            .pool(PoolKind::Chunked)
+            .verify(true)
+            .run(&job)
+            .unwrap();
+        assert!(
+            report.peak_held_bytes <= percent_of_live(&job, 105),
+            "{report:#?}"
+        );
+        assert!(
+            report.device_allocations * 50 <= report.requests,
+            "{report:#?}"
+        );
+        assert!(report.barriers <= 100, "{report:#?}");
+        assert!(report.driver_ms <= 150.0, "{report:#?}");
+    }
+}
+
+#[test]
+fn the_chunked_pool_finishes_under_every_limit_from_two_percent_over_live() {
+    for job in jobs() {
+        for percent in 102..=110 {
+            let replay = Replay::new().pool(PoolKind::Chunked).verify(percent == 102);
+            replay
+                .limit(percent_of_live(&job, percent))
+                .run(&job)
+                .unwrap();
+        }
+    }
+}
+
+#[test]
+fn without_relocation_the_chunked_pool_holds_at_most_thirteen_percent_over_live() {
+    for job in jobs() {
+        let replay = Replay::new().pool(PoolKind::Chunked).relocation(false);
+        let report = replay.verify(true).run(&job).unwrap();
+        assert!(
+            report.peak_held_bytes <= percent_of_live(&job, 113),
+            "{report:#?}"
+        );
+        assert_eq!((report.barriers, report.copied_bytes), (0, 0));
+    }
 }
 
 #[test]
@@ -73,12 +110,15 @@ fn every_case_meets_its_limit_and_its_most_held() {
     let rows = Vec::from_iter(expected.lines().skip(1));
     assert!(!rows.is_empty());
     let mut misses = Vec::new();
-    for row in rows {
+    for (row, &pool) in rows
+        .iter()
+        .flat_map(|row| PoolKind::ALL.iter().map(move |pool| (row, pool)))
+    {
         let [file, limit_mib, most_held_mib, what] = Vec::from_iter(row.splitn(4, ','))[..] else {
             panic!("expected four cells: {row}");
         };
         let bytes = |mib: &str| mib.parse::<u64>().unwrap() * MIB;
-        let mut replay = Replay::new().verify(true);
+        let mut replay = Replay::new().pool(pool).verify(true);
         if !limit_mib.is_empty() {
             replay = replay.limit(bytes(limit_mib));
         }
@@ -87,10 +127,10 @@ fn every_case_meets_its_limit_and_its_most_held() {
             Ok(report) => {
                 let held = report.peak_held_bytes / MIB;
                 misses.push(format!(
-                    "{file} holds {held} MiB, over {most_held_mib}: {what}"
+                    "{pool}: {file} holds {held} MiB, over {most_held_mib}: {what}"
                 ));
             }
-            Err(error) => misses.push(format!("{error}: {what}")),
+            Err(error) => misses.push(format!("{pool}: {error}: {what}")),
         }
     }
     assert!(misses.is_empty(), "{misses:#?}");

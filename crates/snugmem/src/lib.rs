@@ -53,5 +53,7 @@ mod storage;
 
 pub use backend::*;
 pub use face::*;
-pub use pool::{Config, Error, OutOfMemory, Paged, Request, Stats, Strategy};
+pub use pool::{
+    Chunked, Compaction, Config, Error, MemoryLock, OutOfMemory, Paged, Request, Stats, Strategy,
+};
 pub use storage::*;

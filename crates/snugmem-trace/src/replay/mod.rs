@@ -19,7 +19,7 @@ mod sim;
 #[cfg(test)]
 mod tests;
 
-use snugmem::{Config, DeviceSpan, PagedPool, VirtualMemory};
+use snugmem::{ChunkedManager, Config, DeviceSpan, PagedPool, VirtualMemory};
 
 use crate::Trace;
 pub use device::{Device, DeviceInfo};
@@ -37,6 +37,7 @@ pub struct Replay {
     pool: PoolKind,
     limit: Option<u64>,
     verify: bool,
+    keeps_blocks_in_place: bool,
 }
 
 impl Replay {
@@ -60,6 +61,12 @@ impl Replay {
     /// Sets the capacity of the simulated device, or the pool's limit on any other.
     pub fn limit(mut self, bytes: u64) -> Self {
         self.limit = Some(bytes);
+        self
+    }
+
+    /// Whether the chunked pool may move blocks, as it does by default.
+    pub fn relocation(mut self, is_automatic: bool) -> Self {
+        self.keeps_blocks_in_place = !is_automatic;
         self
     }
 
@@ -93,13 +100,25 @@ impl Replay {
     where
         R: Rig<Storage: VirtualMemory<Resource = DeviceSpan>>,
     {
-        let config = match self.limit {
-            Some(bytes) if self.device != Device::Sim => Config::new().limit(bytes),
-            _ => Config::new(),
-        };
-        let pool = match self.pool {
-            PoolKind::Paged => PagedPool::with_config(rig.storage(), config)?,
-        };
+        match self.pool {
+            PoolKind::Paged => {
+                let pool = PagedPool::with_config(rig.storage(), self.config())?;
+                player::play(self, trace, rig, pool)
+            }
+            PoolKind::Chunked => self.run_chunked(rig, self.config(), trace),
+        }
+    }
+
+    fn run_chunked(&self, rig: impl Rig, config: Config, trace: &Trace) -> Result<Report, Failure> {
+        let pool = ChunkedManager::with_config(rig.storage(), config)?;
         player::play(self, trace, rig, pool)
+    }
+
+    fn config(&self) -> Config {
+        let config = Config::new().relocation(!self.keeps_blocks_in_place);
+        match self.limit {
+            Some(bytes) if self.device != Device::Sim => config.limit(bytes),
+            _ => config,
+        }
     }
 }

@@ -99,7 +99,9 @@ impl<R: Rig, P: ReplayPool<Resource = Resource<R>>> Player<R, P> {
             Op::Use { block, stream } => self.record_use(block, self.streams[stream])?,
             Op::Free { block } => {
                 self.check_every_user(block)?;
-                self.live_bytes -= self.blocks[block].take().expect(CHECKED).bytes;
+                let live = self.blocks[block].take().expect(CHECKED);
+                self.live_bytes -= live.bytes;
+                self.pool.free(live.block);
             }
             Op::Busy { stream } => {
                 self.busy.insert(stream);
@@ -182,6 +184,7 @@ impl<R: Rig, P: ReplayPool<Resource = Resource<R>>> Player<R, P> {
             maps: usage.maps,
             unmaps: usage.unmaps,
             barriers: usage.barriers,
+            copied_bytes: usage.copied_bytes,
             driver_ms: usage.driver_time.as_nanos() as f64 / 1e6,
             ns_per_event,
         }

@@ -3,7 +3,10 @@
 use std::fmt;
 
 use serde::Serialize;
-use snugmem::{Block, DeviceSpan, Error, Paged, PagedPool, Request, Stats, Stream, VirtualMemory};
+use snugmem::{
+    Block, ChunkedManager, ComputeStorage, DeviceSpan, Error, Handle, MemoryHandle,
+    MemoryManagement, Paged, PagedPool, Request, Stats, Stream, VirtualMemory,
+};
 
 /// A pool that a trace can be replayed on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -13,16 +16,19 @@ pub enum PoolKind {
     /// Addresses stay, and pages move to where they are needed.
     #[default]
     Paged,
+    /// Handles stay, and blocks are copied together when holes cost too much.
+    Chunked,
 }
 
 impl PoolKind {
     /// Every pool.
-    pub const ALL: &[Self] = &[Self::Paged];
+    pub const ALL: &[Self] = &[Self::Paged, Self::Chunked];
 
     /// Its name on the command line and in a report.
     pub fn name(self) -> &'static str {
         match self {
             Self::Paged => "paged",
+            Self::Chunked => "chunked",
         }
     }
 }
@@ -42,6 +48,10 @@ pub(super) trait ReplayPool {
     type Resource;
 
     fn allocate(&mut self, bytes: u64, stream: Stream) -> Result<Self::Block, Error>;
+
+    fn free(&mut self, block: Self::Block) {
+        drop(block);
+    }
 
     fn record_use(&mut self, block: &Self::Block, stream: Stream) -> Result<(), Error>;
 
@@ -71,5 +81,45 @@ impl<D: VirtualMemory> ReplayPool for PagedPool<D> {
     fn stats(&mut self) -> Stats {
         self.poll();
         PagedPool::stats(self)
+    }
+}
+
+impl<S: ComputeStorage> ReplayPool for ChunkedManager<S> {
+    /// A manager gives even an empty block some room, which a trace's empty blocks do not need.
+    type Block = Option<Handle>;
+    type Resource = S::Resource;
+
+    fn allocate(&mut self, bytes: u64, stream: Stream) -> Result<Self::Block, Error> {
+        // A replay keeps no work back from the device, so there is nothing to launch in `sync`.
+        let request = Request::new(bytes).stream(stream);
+        (bytes > 0)
+            .then(|| self.reserve_on(request, || ()))
+            .transpose()
+    }
+
+    fn free(&mut self, block: Self::Block) {
+        drop(block);
+        // The manager must hear of the free before the trace's next row makes a stream busy.
+        ChunkedManager::stats(self);
+    }
+
+    fn record_use(&mut self, block: &Self::Block, stream: Stream) -> Result<(), Error> {
+        block
+            .iter()
+            .try_for_each(|handle| ChunkedManager::record_use(self, &handle.binding(), stream))
+    }
+
+    fn resource(&mut self, block: &Self::Block) -> S::Resource {
+        self.get(
+            block
+                .as_ref()
+                .expect("an empty block has no bytes to check")
+                .binding(),
+        )
+    }
+
+    fn stats(&mut self) -> Stats {
+        self.poll();
+        ChunkedManager::stats(self)
     }
 }

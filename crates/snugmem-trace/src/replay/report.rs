@@ -44,6 +44,8 @@ pub struct Report {
     pub unmaps: u64,
     /// Waits for the whole device before blocks were moved.
     pub barriers: u64,
+    /// Bytes that relocation copied.
+    pub copied_bytes: u64,
     /// Milliseconds in the driver: modelled on the simulated device, and measured on the others.
     pub driver_ms: f64,
     /// Wall-clock nanoseconds for each event. Verification counts, and reading the file does not.

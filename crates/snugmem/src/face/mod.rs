@@ -1,7 +1,12 @@
 //! What callers hold. A face adds ownership and waiting to a pool, and no policy.
 
+mod managed;
 #[cfg(feature = "std")]
 mod shared;
 
+pub use managed::{
+    Binding, ChunkedManager, Handle, Manager, MemoryBinding, MemoryHandle, MemoryManagement,
+    PagedManager,
+};
 #[cfg(feature = "std")]
-pub use shared::{Arena, Block, PagedPool, Pool};
+pub use shared::{Arena, Block, ChunkedPool, PagedPool, Pool};

@@ -61,6 +61,23 @@ impl Placement {
         self.spans.add(offset, size, SpanId::NONE, SpanId::NONE)
     }
 
+    /// Removes a region, whatever is in it.
+    pub(crate) fn remove_region(&mut self, first: SpanId) {
+        let mut next = Some(first);
+        while let Some(span) = next {
+            next = self.above(span);
+            if self[span].mark().is_some() {
+                self.unfile(span);
+            }
+            self.spans.remove(span);
+        }
+    }
+
+    /// The spans of a region, in address order.
+    pub(crate) fn region(&self, first: SpanId) -> impl Iterator<Item = SpanId> {
+        iter::successors(Some(first), |&span| self.above(span))
+    }
+
     /// The smallest hole that `lane` may take and that has `size` bytes, the lowest on a tie.
     ///
     /// If alignment rules that hole out, this gives the smallest that fits wherever it starts.

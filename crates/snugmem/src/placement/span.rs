@@ -11,6 +11,11 @@ impl SpanId {
     /// The end of a list, or an empty tree.
     pub(super) const NONE: Self = Self(u32::MAX);
 
+    /// Small, and unique among the spans that exist, so it can index a table.
+    pub(crate) fn index(self) -> usize {
+        self.0 as usize
+    }
+
     pub(super) fn get(self) -> Option<Self> {
         (self != Self::NONE).then_some(self)
     }

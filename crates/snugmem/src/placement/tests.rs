@@ -26,9 +26,7 @@ fn allocate(placement: &mut Placement, lane: u32, size: u64, align: u64) -> Opti
 }
 
 fn spans(placement: &Placement, region: SpanId) -> Vec<Span> {
-    iter::successors(Some(region), |&id| placement.above(id))
-        .map(|id| placement[id])
-        .collect()
+    placement.region(region).map(|id| placement[id]).collect()
 }
 
 #[test]

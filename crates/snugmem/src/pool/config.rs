@@ -5,11 +5,24 @@
 /// ```
 /// let config = snugmem::Config::new().limit(16 << 30);
 /// ```
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct Config {
     pub(super) limit: Option<u64>,
     pub(super) page_size: Option<u64>,
+    pub(super) relocation: bool,
+    pub(super) buffer_per_block: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            limit: None,
+            page_size: None,
+            relocation: true,
+            buffer_per_block: false,
+        }
+    }
 }
 
 impl Config {
@@ -30,6 +43,22 @@ impl Config {
     /// limit, up to 20 MiB.
     pub fn page_size(mut self, bytes: u64) -> Self {
         self.page_size = Some(bytes);
+        self
+    }
+
+    /// Whether a chunked manager may move blocks unasked, which waits for the whole device.
+    ///
+    /// It is on by default. Turn it off in a renderer that must not stall, or around graph
+    /// capture; [`compact`](crate::Manager::compact) still works.
+    pub fn relocation(mut self, is_automatic: bool) -> Self {
+        self.relocation = is_automatic;
+        self
+    }
+
+    /// Whether the chunked pool gives every block a buffer of its own, for a device that cannot
+    /// bind one buffer twice. Freed buffers are still kept for reuse. It is off by default.
+    pub fn buffer_per_block(mut self, is_on: bool) -> Self {
+        self.buffer_per_block = is_on;
         self
     }
 }

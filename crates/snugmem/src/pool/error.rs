@@ -34,6 +34,27 @@ pub enum Error {
         /// The address given.
         address: u64,
     },
+    /// The binding comes from another manager.
+    #[error("the binding belongs to another manager")]
+    ForeignBinding,
+    /// The binding's buffer was given back by `dealloc`.
+    #[error("the binding is stale: its buffer has been deallocated")]
+    StaleBinding,
+    /// Only a buffer from `alloc` can be given back by `dealloc`.
+    #[error("the block is pooled, so it is freed by dropping its handles and not by dealloc")]
+    Pooled,
+    /// The block cannot be given back while it has an address lease.
+    #[error("the block has an address lease, which must be dropped first")]
+    Leased,
+    /// The storage broke its contract by making too small a buffer.
+    #[error("the storage returned a buffer of {returned} bytes when asked for {requested}")]
+    #[non_exhaustive]
+    ShortBuffer {
+        /// The bytes asked for.
+        requested: u64,
+        /// The bytes in the buffer.
+        returned: u64,
+    },
     /// The device has no such stream.
     #[error("the device has no stream {}", .0.id())]
     UnknownStream(Stream),

@@ -5,6 +5,7 @@ use alloc::vec::Vec;
 
 use slab::Slab;
 
+use super::buffers::{BufferId, Dedicated};
 use super::timeline::Timeline;
 use super::{Config, Error, OutOfMemory, Request, Stats};
 use crate::placement::{Lane, Mark};
@@ -23,16 +24,26 @@ pub(crate) struct Ledger<Site> {
     pub(super) limit: u64,
     /// The live blocks, and the freed ones that other streams still use.
     blocks: Slab<Block<Site>>,
+    pub(super) dedicated: Dedicated,
 }
 
 #[derive(Debug)]
 struct Block<Site> {
-    site: Site,
+    home: Home<Site>,
+    /// While this is not zero the block must not move. A pending block is pinned too.
+    pins: u32,
     bytes: u64,
     /// The block's own lane, and once it is pending, the epoch of its free.
     own: Mark,
     /// The other lanes that use it. Once it is pending, only their number matters.
     others: Vec<Lane>,
+}
+
+/// Where a block is.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Home<Site> {
+    Pooled(Site),
+    Dedicated(BufferId),
 }
 
 /// What a request at the limit must wait for before it tries again.
@@ -63,6 +74,7 @@ impl<Site: Copy> Ledger<Site> {
             counts: Stats::default(),
             limit: limit.unwrap_or(u64::MAX),
             blocks: Slab::new(),
+            dedicated: Dedicated::default(),
         }
     }
 
@@ -75,14 +87,30 @@ impl<Site: Copy> Ledger<Site> {
         }
     }
 
-    /// A block's site and its size as requested.
-    pub(super) fn block(&self, id: BlockId) -> (Site, u64) {
+    /// A block's home and its size as requested.
+    pub(crate) fn block(&self, id: BlockId) -> (Home<Site>, u64) {
         let block = &self.blocks[id.0 as usize];
-        (block.site, block.bytes)
+        (block.home, block.bytes)
+    }
+
+    pub(super) fn rehouse(&mut self, id: BlockId, site: Site) {
+        self.blocks[id.0 as usize].home = Home::Pooled(site);
+    }
+
+    pub(crate) fn pin(&mut self, id: BlockId) {
+        self.blocks[id.0 as usize].pins += 1;
+    }
+
+    pub(crate) fn unpin(&mut self, id: BlockId) {
+        self.blocks[id.0 as usize].pins -= 1;
+    }
+
+    pub(crate) fn is_pinned(&self, id: BlockId) -> bool {
+        self.blocks[id.0 as usize].pins > 0
     }
 
     #[inline]
-    pub(super) fn add(&mut self, site: Site, bytes: u64, lane: Lane) -> BlockId {
+    pub(super) fn add(&mut self, home: Home<Site>, bytes: u64, lane: Lane) -> BlockId {
         self.counts.live_blocks += 1;
         self.counts.live_bytes += bytes;
         self.counts.peak_live_bytes = self.counts.peak_live_bytes.max(self.counts.live_bytes);
@@ -90,7 +118,8 @@ impl<Site: Copy> Ledger<Site> {
         self.timeline.count_allocation(lane, bytes);
         let own = Mark { lane, epoch: 0 };
         BlockId(self.blocks.insert(Block {
-            site,
+            home,
+            pins: 0,
             bytes,
             own,
             others: Vec::new(),
@@ -112,28 +141,29 @@ impl<Site: Copy> Ledger<Site> {
         Ok(())
     }
 
-    /// Frees a block, and returns the site to vacate. A block that was used on other streams
+    /// Frees a block, and returns the home to vacate. A block that was used on other streams
     /// comes out of [`next_finished`](Self::next_finished) instead.
     #[inline]
     pub(super) fn free(
         &mut self,
         id: BlockId,
         storage: &mut impl ComputeStorage,
-    ) -> Option<(Site, Mark)> {
+    ) -> Option<(Home<Site>, Mark)> {
         let block = &mut self.blocks[id.0 as usize];
-        let (site, bytes, lane) = (block.site, block.bytes, block.own.lane);
+        let (home, bytes, lane) = (block.home, block.bytes, block.own.lane);
         self.counts.live_blocks -= 1;
         self.counts.live_bytes -= bytes;
         let mark = self.timeline.mark(lane);
         self.timeline.release(lane);
         if !block.others.is_empty() {
             block.own = mark;
+            block.pins += 1;
             self.defer(id, storage);
             return None;
         }
         self.blocks.remove(id.0 as usize);
         self.timeline.count_free(mark, bytes);
-        Some((site, mark))
+        Some((home, mark))
     }
 
     /// Fences a freed block's streams now, so that their later work does not hold it back.
@@ -161,27 +191,20 @@ impl<Site: Copy> Ledger<Site> {
     }
 
     /// The next freed block that no other stream uses any more.
-    pub(super) fn next_finished(&mut self) -> Option<(Site, Mark)> {
+    pub(super) fn next_finished(&mut self) -> Option<(Home<Site>, Mark)> {
         loop {
             let index = self.timeline.finished.pop()?.0 as usize;
             let block = &mut self.blocks[index];
             let was_pending = block.others.pop().is_some();
             if block.others.is_empty() {
                 let Block {
-                    site, bytes, own, ..
+                    home, bytes, own, ..
                 } = self.blocks.remove(index);
                 if was_pending {
                     self.timeline.pending_bytes -= bytes;
                 }
                 self.timeline.count_free(own, bytes);
-                return Some((
-                    site,
-                    if self.timeline.has_passed(own) {
-                        Mark::OPEN
-                    } else {
-                        own
-                    },
-                ));
+                return Some((home, self.timeline.refresh(own)));
             }
         }
     }
@@ -241,8 +264,18 @@ impl<Site: Copy> Ledger<Site> {
         })
     }
 
-    /// Waits for all the work that may use the pool's memory, and says whether it has finished.
-    pub(super) fn drain(&mut self, storage: &mut impl ComputeStorage) -> bool {
+    /// Ends the pool: waits for the work that may use its memory, and gives back the dedicated
+    /// buffers. Returns whether the rest may go back too. If not, a leak is better than taking
+    /// memory from under running work.
+    pub(super) fn close(&mut self, storage: &mut impl ComputeStorage) -> bool {
+        let is_finished = storage.fences().is_none() || self.drain(storage);
+        if is_finished {
+            self.release_all_dedicated(storage);
+        }
+        is_finished
+    }
+
+    fn drain(&mut self, storage: &mut impl ComputeStorage) -> bool {
         self.timeline.mark_live();
         loop {
             self.timeline.poll(storage);

@@ -30,6 +30,12 @@ pub struct Stats {
     pub fence_calls: u64,
     /// Times that a request waited for pending memory.
     pub waits: u64,
+    /// Times that relocation waited for the whole device.
+    pub barriers: u64,
+    /// Bytes that relocation has moved.
+    pub moved_bytes: u64,
+    /// Bytes at both ends of copies that may still be running, after a failed relocation.
+    pub quarantined_bytes: u64,
 }
 
 impl Stats {

@@ -167,11 +167,7 @@ impl Timeline {
                 lane,
                 epoch: track.ended,
             };
-            return if self.has_passed(last) {
-                Mark::OPEN
-            } else {
-                last
-            };
+            return self.refresh(last);
         }
         track.is_marked = true;
         if !core::mem::replace(&mut track.is_listed, true) {
@@ -238,6 +234,20 @@ impl Timeline {
                     break;
                 }
             }
+        }
+    }
+
+    /// The pending bytes that `lane` cannot use until a fence passes.
+    pub(super) fn pending_for(&self, lane: Lane) -> u64 {
+        self.pending_bytes - self.tracks[lane.index()].fenced_bytes
+    }
+
+    /// `mark`, or the open mark if it has passed.
+    pub(super) fn refresh(&self, mark: Mark) -> Mark {
+        if self.has_passed(mark) {
+            Mark::OPEN
+        } else {
+            mark
         }
     }
 

@@ -8,10 +8,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use arena::Arena;
 pub use block::Block;
-use rustc_hash::FxHashMap;
+use hashbrown::HashMap;
+use rustc_hash::FxBuildHasher;
 
 use crate::pool::{
-    BlockId, Config, Engine, Error, Grant, Paged, Patience, Refusal, Request, Stats, Strategy, Wait,
+    BlockId, Chunked, Config, Engine, Error, Grant, Moves, Paged, Patience, Refusal, Request,
+    Stats, Strategy, Terms, Wait,
 };
 use crate::storage::{ComputeStorage, IoError, Stream, VirtualMemory};
 
@@ -26,12 +28,15 @@ pub struct Pool<P: Strategy> {
 /// The pool for a device with virtual memory: see [`Pool`] and [`Paged`].
 pub type PagedPool<D> = Pool<Paged<D>>;
 
+/// The pool for any storage, when blocks must not move: see [`Pool`] and [`Chunked`].
+pub type ChunkedPool<S> = Pool<Chunked<S>>;
+
 type Locked<'a, P> = MutexGuard<'a, State<P>>;
 
 struct State<P> {
     engine: P,
     /// The blocks that callers know only by address.
-    raw: FxHashMap<u64, BlockId>,
+    raw: HashMap<u64, BlockId, FxBuildHasher>,
 }
 
 impl<P: Strategy> Pool<P> {
@@ -39,7 +44,7 @@ impl<P: Strategy> Pool<P> {
         Self {
             shared: Arc::new(Mutex::new(State {
                 engine,
-                raw: FxHashMap::default(),
+                raw: HashMap::default(),
             })),
         }
     }
@@ -55,7 +60,7 @@ impl<P: Strategy> Pool<P> {
     /// when the request makes no sense, or the driver fails. The pool is usable afterwards.
     #[inline]
     pub fn allocate(&self, request: impl Into<Request>) -> Result<Block<P>, Error> {
-        self.allocate_block(&request.into(), P::try_allocate)
+        self.allocate_block(&request.into(), in_place)
     }
 
     /// The pool's counts.
@@ -120,7 +125,9 @@ impl<P: Strategy> Pool<P> {
             match attempt(&mut state.engine, request) {
                 Ok(grant) => return Ok(Some((grant, state))),
                 Err(Refusal::Failed(error)) => return Err(error),
-                Err(Refusal::Short) => state = self.wait(state, request, &mut patience)?,
+                Err(Refusal::Short | Refusal::MustMove) => {
+                    state = self.wait(state, request, &mut patience)?
+                }
             }
         }
     }
@@ -189,7 +196,7 @@ impl<D: VirtualMemory> Pool<Paged<D>> {
     /// As for [`allocate`](Self::allocate).
     #[inline]
     pub fn allocate_raw(&self, request: impl Into<Request>) -> Result<u64, Error> {
-        self.allocate_address(&request.into(), Paged::try_allocate)
+        self.allocate_address(&request.into(), in_place)
     }
 
     /// Frees a block from [`allocate_raw`](Self::allocate_raw).
@@ -240,6 +247,38 @@ impl<D: VirtualMemory> Pool<Paged<D>> {
                 grant.address
             }))
     }
+}
+
+impl<S: ComputeStorage> Pool<Chunked<S>> {
+    /// A chunked pool that may fill `storage`. It holds nothing until its first request.
+    ///
+    /// # Errors
+    ///
+    /// When the storage's alignment is not a power of two.
+    pub fn new(storage: S) -> Result<Self, Error> {
+        Self::with_config(storage, Config::new())
+    }
+
+    /// A chunked pool with the given settings.
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new).
+    pub fn with_config(storage: S, config: Config) -> Result<Self, Error> {
+        Chunked::new(storage, &config.relocation(false)).map(Self::over)
+    }
+}
+
+/// Asks for a block without letting any other move.
+#[inline]
+fn in_place<P: Strategy>(engine: &mut P, request: &Request) -> Result<Grant, Refusal> {
+    engine.try_allocate(
+        request,
+        Terms {
+            moves: Moves::Never,
+            lock: None,
+        },
+    )
 }
 
 impl<P: Strategy> Clone for Pool<P> {

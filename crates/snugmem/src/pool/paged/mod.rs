@@ -22,7 +22,7 @@ use arena::Arenas;
 use pages::{SlotId, Tier};
 use plan::{Place, Plan};
 
-use super::{BlockId, Config, Engine, Error, Grant, Ledger, Refusal, Request, Strategy};
+use super::{Config, Engine, Error, Grant, Home, Ledger, Refusal, Request, Strategy, Terms};
 use crate::placement::{Lane, Mark, SpanId};
 use crate::storage::{AddressRange, IoError, StorageHandle, StorageUtilization, VirtualMemory};
 
@@ -127,11 +127,11 @@ impl<D: VirtualMemory> Paged<D> {
         };
         self.arenas.add_block(arena);
         let id = self.ledger.add(
-            Site {
+            Home::Pooled(Site {
                 tier: tier as u8,
                 arena,
                 span,
-            },
+            }),
             request.bytes,
             lane,
         );
@@ -227,7 +227,7 @@ impl<D: VirtualMemory> Engine<D> for Paged<D> {
     }
 
     #[inline]
-    fn try_allocate(&mut self, request: &Request) -> Result<Grant, Refusal> {
+    fn try_allocate(&mut self, request: &Request, _: Terms<'_>) -> Result<Grant, Refusal> {
         self.allocate_in(ArenaId::MAIN, request)
     }
 
@@ -255,8 +255,11 @@ impl<D: VirtualMemory> Engine<D> for Paged<D> {
         (0..self.tiers.len()).try_for_each(|tier| self.shed(tier, usize::MAX))
     }
 
-    fn locate(&self, block: BlockId) -> StorageHandle {
-        let (site, size) = self.ledger.block(block);
+    fn shrink(&mut self, bytes: u64, _: Lane, _: Terms<'_>) -> Result<(), Refusal> {
+        self.shed_or_refuse(None, bytes)
+    }
+
+    fn resolve(&self, site: Site, size: u64) -> StorageHandle {
         let space = self.tiers[usize::from(site.tier)].space(site.arena);
         let offset = space.placement[site.span].offset - space.range.address();
         StorageHandle::new(space.range.id(), StorageUtilization::Slice { offset, size })
@@ -265,12 +268,11 @@ impl<D: VirtualMemory> Engine<D> for Paged<D> {
 
 impl<D: VirtualMemory> Drop for Paged<D> {
     fn drop(&mut self) {
-        let is_finished = self.ledger.drain(&mut self.device);
+        let is_finished = self.ledger.close(&mut self.device);
         for mut tier in self.tiers.drain(..) {
             if is_finished {
                 tier.release_all(&mut self.device, &mut self.ledger.counts);
             } else {
-                // A leak is better than taking memory from under running work.
                 core::mem::forget(tier);
             }
         }

@@ -61,7 +61,7 @@ impl<D: VirtualMemory> Paged<D> {
                 // Something else has the memory, so the pool is at its limit.
                 Err(IoError::OutOfMemory { .. }) => {
                     let page_size = self.tiers[want.tier].page_size;
-                    if self.shed_others(want.tier, page_size, 0)? == 0 {
+                    if self.shed_others(Some(want.tier), page_size, 0)? == 0 {
                         return Err(Refusal::Short);
                     }
                 }
@@ -77,27 +77,46 @@ impl<D: VirtualMemory> Paged<D> {
         let counts = self.ledger.counts;
         let over_limit = (counts.held_bytes + bytes).saturating_sub(self.ledger.limit);
         if over_limit > 0 {
-            let idle: u64 = self
-                .other_tiers(want.tier)
-                .map(|tier| self.idle_bytes(tier))
-                .sum();
-            if idle < over_limit {
-                return Err(Refusal::Short);
-            }
-            self.shed_others(want.tier, over_limit, 0)?;
+            self.shed_or_refuse(Some(want.tier), over_limit)?;
         }
         let peak_live = counts.peak_live_bytes.max(counts.live_bytes + want.size);
         let tolerated = counts
             .peak_held_bytes
             .max(peak_live + peak_live / TOLERATED_WASTE);
         let excess = (self.ledger.counts.held_bytes + bytes).saturating_sub(tolerated);
-        self.shed_others(want.tier, excess, KEPT_BYTES.max(peak_live / KEPT_FRACTION))?;
+        self.shed_others(
+            Some(want.tier),
+            excess,
+            KEPT_BYTES.max(peak_live / KEPT_FRACTION),
+        )?;
+        Ok(())
+    }
+
+    /// Gives back at least `bytes` from the tiers but `spared`, or else nothing.
+    pub(super) fn shed_or_refuse(
+        &mut self,
+        spared: Option<usize>,
+        bytes: u64,
+    ) -> Result<(), Refusal> {
+        let idle: u64 = self
+            .other_tiers(spared)
+            .map(|tier| self.idle_bytes(tier))
+            .sum();
+        if idle < bytes {
+            return Err(Refusal::Short);
+        }
+        self.shed_others(spared, bytes, 0)?;
         Ok(())
     }
 
     /// Gives back about `bytes` from the tiers but `spared`, leaving each `kept` bytes idle.
     /// Returns how many bytes went back.
-    fn shed_others(&mut self, spared: usize, bytes: u64, kept: u64) -> Result<u64, IoError> {
+    fn shed_others(
+        &mut self,
+        spared: Option<usize>,
+        bytes: u64,
+        kept: u64,
+    ) -> Result<u64, IoError> {
         let mut shed = 0;
         for tier in self.other_tiers(spared) {
             if shed < bytes {
@@ -128,7 +147,7 @@ impl<D: VirtualMemory> Paged<D> {
         tier.idle(Lane::OPEN, &self.ledger.timeline).count() as u64 * tier.page_size
     }
 
-    fn other_tiers(&self, tier: usize) -> impl Iterator<Item = usize> + use<D> {
-        (0..self.tiers.len()).filter(move |&other| other != tier)
+    fn other_tiers(&self, spared: Option<usize>) -> impl Iterator<Item = usize> + use<D> {
+        (0..self.tiers.len()).filter(move |&tier| Some(tier) != spared)
     }
 }

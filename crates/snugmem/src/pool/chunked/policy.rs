@@ -1,0 +1,284 @@
+//! What to do for a request that the best fit does not serve.
+//!
+//! In order: a good hole; a new chunk under the ceiling; a loose hole; a new chunk in exchange
+//! for empty ones; moving blocks; a new chunk up to the limit; any hole at all.
+
+use super::batch::{Batch, Goal};
+use super::chunks::{Class, Site};
+use super::fit::Fit;
+use super::{Chunked, Want};
+use crate::placement::Lane;
+use crate::pool::{Engine, Error, MemoryLock, Moves, Refusal, Request, Terms};
+use crate::storage::ComputeStorage;
+
+// These are in thousandths of the live peak.
+/// How far over the live peak the ceiling is.
+const SLACK: u64 = 40;
+/// How far over the ceiling the pool goes for the targets of a move.
+const COPY_ROOM: u64 = 5;
+/// How far under the ceiling a compaction aims, so that the next is not needed soon.
+const RELIEF: u64 = 20;
+/// The least gain that is worth a barrier, short of the limit.
+const WORTHWHILE: u64 = 2;
+
+/// The ceiling is never closer to the live peak than this, so that small jobs never stall.
+const LEAST_SLACK: u64 = 16 << 20;
+/// The ceiling stays this fraction under the limit, which leaves room to copy into.
+const LIMIT_MARGIN: u64 = 100;
+
+/// What is known of the device's room, during one request.
+#[derive(Debug)]
+struct Attempt {
+    /// The pool's limit, lowered by what the driver reports or refuses.
+    limit: u64,
+    /// Whether the driver has refused a chunk.
+    was_refused: bool,
+    moves: Moves,
+    /// Why relocation failed. It matters only if the request cannot do without.
+    fault: Option<Error>,
+}
+
+impl<S: ComputeStorage> Chunked<S> {
+    /// Finds or makes a hole for `want`.
+    #[inline(never)]
+    pub(super) fn place(
+        &mut self,
+        request: &Request,
+        want: &Want,
+        terms: Terms<'_>,
+    ) -> Result<Site, Refusal> {
+        let (chunks, timeline) = (&mut self.chunks, &self.ledger.timeline);
+        match terms.lock {
+            Some(lock) => self.shelf.follow(lock, chunks, timeline),
+            None => self.shelf.offer(want, chunks, timeline),
+        }
+        if let Some(hole) = self.find(want, want.class, terms.lock, Fit::Good) {
+            return Ok(hole);
+        }
+        if want.size > self.largest_chunk() {
+            return Err(Error::TooLarge {
+                size: request.bytes,
+                max: self.largest_chunk(),
+            }
+            .into());
+        }
+        if terms.lock.is_none() {
+            self.shelf.clear(&mut self.chunks, &self.ledger.timeline);
+        }
+        self.poll();
+        if let Some(hole) = self.find(want, want.class, terms.lock, Fit::Good) {
+            return Ok(hole);
+        }
+        if !self.ledger.could_fit(request) {
+            return Err(Refusal::Short);
+        }
+        let mut attempt = self.attempt(terms.moves);
+        loop {
+            if let Some(hole) = self.step(want, terms.lock, &mut attempt)? {
+                return Ok(hole);
+            }
+        }
+    }
+
+    /// Takes the first step that applies. `None` means that something changed, so try again.
+    fn step(
+        &mut self,
+        want: &Want,
+        lock: Option<&MemoryLock>,
+        attempt: &mut Attempt,
+    ) -> Result<Option<Site>, Refusal> {
+        let ceiling = self.ceiling(want, attempt);
+        let least = self.rounded(want.size);
+        let preferred = if attempt.was_refused {
+            least
+        } else {
+            self.preferred_size(want)
+        };
+        if self.held() + preferred > ceiling {
+            if let Some(hole) = self.find(want, want.class, lock, Fit::Loose) {
+                return Ok(Some(hole));
+            }
+            self.give_back(self.held() + preferred - ceiling);
+        }
+        let room = ceiling.saturating_sub(self.held());
+        if least <= room {
+            let size = if preferred <= room {
+                preferred
+            } else {
+                self.rounded(room / 2).clamp(least, room)
+            };
+            return self.grow(size, want, attempt);
+        }
+
+        let can_grow = self.held() + want.size <= attempt.limit;
+        if !can_grow && self.ledger.timeline.pending_for(want.lane) > 0 {
+            return Err(Refusal::Short);
+        }
+        let goals = self.goals(want, ceiling, attempt.limit);
+        let plan = |pool: &mut Self| {
+            let window = pool.plan_window(want, lock, room);
+            window.or_else(|| goals.iter().find_map(|goal| pool.plan_evacuation(goal)))
+        };
+        if self.try_moving(attempt, plan)? {
+            return Ok(self.find(want, want.class, lock, Fit::Poor));
+        }
+
+        if can_grow {
+            let size = self.rounded(least.max(preferred / 4));
+            let size = if self.held() + size <= attempt.limit {
+                size
+            } else {
+                want.size
+            };
+            return self.grow(size, want, attempt);
+        }
+        let classes = [want.class, Class::Small, Class::Large];
+        match classes
+            .into_iter()
+            .find_map(|class| self.find(want, class, lock, Fit::Poor))
+        {
+            Some(hole) => Ok(Some(hole)),
+            None => Err(attempt.refusal()),
+        }
+    }
+
+    /// The most that the pool holds without trying harder. Memory that other streams still use
+    /// raises it, because growing is better than waiting for them.
+    fn ceiling(&self, want: &Want, attempt: &Attempt) -> u64 {
+        let needed = self.chunks.used + self.ledger.timeline.pending_for(want.lane) + want.size;
+        let peak = self.chunks.peak_used.max(needed);
+        let over_peak = self.ledger.dedicated.bytes + peak + LEAST_SLACK.max(peak / 1000 * SLACK);
+        over_peak.min(attempt.limit - attempt.limit / LIMIT_MARGIN)
+    }
+
+    /// What to evacuate for: first without raising the held peak much, and failing that, with all
+    /// the room that the request would take anyway.
+    fn goals(&self, want: &Want, ceiling: u64, limit: u64) -> [Goal; 2] {
+        let (held, thousandth) = (self.held(), self.chunks.peak_used / 1000);
+        let grown = held + self.rounded(want.size);
+        let goal = |enough, most_held: u64| Goal {
+            lane: want.lane,
+            enough,
+            worthwhile: if held + want.size <= limit {
+                thousandth * WORTHWHILE
+            } else {
+                0
+            },
+            room: most_held.min(limit).saturating_sub(held),
+            budget: u64::MAX,
+        };
+        let near = ceiling.max(self.ledger.counts.peak_held_bytes) + thousandth * COPY_ROOM;
+        [
+            goal(grown - ceiling + thousandth * RELIEF, near),
+            goal(grown - ceiling, grown),
+        ]
+    }
+
+    fn grow(
+        &mut self,
+        size: u64,
+        want: &Want,
+        attempt: &mut Attempt,
+    ) -> Result<Option<Site>, Refusal> {
+        let hole = self.create(size, want.class, self.needs_own_chunk(want.size))?;
+        if hole.is_none() {
+            attempt.refused(self.held() + size);
+        }
+        Ok(hole)
+    }
+
+    /// Gives back at least `bytes`, by moving blocks if need be.
+    pub(super) fn shrink_by(
+        &mut self,
+        bytes: u64,
+        lane: Lane,
+        moves: Moves,
+    ) -> Result<(), Refusal> {
+        let target = self.held().checked_sub(bytes).ok_or(Refusal::Short)?;
+        let mut attempt = self.attempt(moves);
+        loop {
+            self.give_back(self.held().saturating_sub(target));
+            if self.held() <= target {
+                return Ok(());
+            }
+            let (enough, room) = (
+                self.held() - target,
+                attempt.limit.saturating_sub(self.held()),
+            );
+            let goal = Goal {
+                lane,
+                enough,
+                worthwhile: 0,
+                room,
+                budget: u64::MAX,
+            };
+            if !self.try_moving(&mut attempt, |pool| pool.plan_evacuation(&goal))? {
+                return Err(attempt.refusal());
+            }
+        }
+    }
+
+    /// Carries out the moves that `plan` finds, if they are allowed. Says whether to try again.
+    fn try_moving(
+        &mut self,
+        attempt: &mut Attempt,
+        plan: impl FnOnce(&mut Self) -> Option<Batch>,
+    ) -> Result<bool, Refusal> {
+        if attempt.moves == Moves::Never {
+            return Ok(false);
+        }
+        let outcome = if self.quarantine.is_empty() {
+            self.shelf.clear(&mut self.chunks, &self.ledger.timeline);
+            let Some(batch) = plan(self) else {
+                return Ok(false);
+            };
+            if attempt.moves == Moves::Ask {
+                self.cancel(batch);
+                return Err(Refusal::MustMove);
+            }
+            let needed = self.held() + batch.new_bytes();
+            self.relocate(batch).map(|had_room| {
+                if !had_room {
+                    attempt.refused(needed)
+                }
+            })
+        } else {
+            self.lift_quarantine().map_err(Error::from)
+        };
+        if let Err(error) = outcome {
+            (attempt.moves, attempt.fault) = (Moves::Never, Some(error));
+        }
+        Ok(true)
+    }
+
+    fn attempt(&self, moves: Moves) -> Attempt {
+        let moves = if self.relocates { moves } else { Moves::Never };
+        Attempt {
+            limit: self.held() + self.room(),
+            was_refused: false,
+            moves,
+            fault: None,
+        }
+    }
+
+    /// The bytes by which the pool can grow, as far as it can tell without trying.
+    pub(super) fn room(&self) -> u64 {
+        (self.ledger.limit - self.held()).min(self.storage.available_memory().unwrap_or(u64::MAX))
+    }
+
+    pub(super) fn held(&self) -> u64 {
+        self.ledger.counts.held_bytes
+    }
+}
+
+impl Attempt {
+    fn refusal(&mut self) -> Refusal {
+        self.fault.take().map_or(Refusal::Short, Refusal::Failed)
+    }
+
+    /// Notes that the driver would not let the pool hold `bytes`.
+    fn refused(&mut self, bytes: u64) {
+        self.limit = self.limit.min(bytes - 1);
+        self.was_refused = true;
+    }
+}

@@ -46,6 +46,7 @@ extern crate alloc;
 extern crate std;
 
 mod backend;
+pub mod conformance;
 mod face;
 mod placement;
 mod pool;

@@ -5,6 +5,7 @@
 #![cfg(feature = "cuda")]
 
 mod capture;
+mod conformance;
 mod device;
 mod gpu;
 mod heedless;

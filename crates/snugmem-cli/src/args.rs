@@ -31,9 +31,9 @@ pub(crate) struct ReplayArgs {
     #[arg(long, default_value_t, value_parser = one_of(Device::ALL, Device::name))]
     pub(crate) device: Device,
 
-    /// The pool that serves the requests
-    #[arg(long, default_value_t, value_parser = one_of(PoolKind::ALL, PoolKind::name))]
-    pub(crate) pool: PoolKind,
+    /// The pool that serves the requests [default: paged where the device can page, else chunked]
+    #[arg(long, value_parser = one_of(PoolKind::ALL, PoolKind::name))]
+    pub(crate) pool: Option<PoolKind>,
 
     /// The device's capacity on sim, and the pool's limit elsewhere
     ///

@@ -36,6 +36,7 @@ fn main() -> ExitCode {
             // If this fails too, the exit status is all that is left to say it with.
             let _ = writeln!(io::stderr(), "error: {error}");
             ExitCode::from(match error {
+                Error::Replay(error) if error.is_bad_usage() => 2,
                 Error::Replay(_) | Error::Output(_) => 1,
                 Error::BadTrace(_) => 2,
             })
@@ -47,9 +48,11 @@ fn replay(args: ReplayArgs) -> Result<(), Error> {
     let trace = Trace::open(&args.trace)?;
     let mut replay = Replay::new()
         .device(args.device)
-        .pool(args.pool)
         .relocation(!args.no_relocation)
         .verify(args.verify);
+    if let Some(pool) = args.pool {
+        replay = replay.pool(pool);
+    }
     if let Some(bytes) = args.limit {
         replay = replay.limit(bytes);
     }

@@ -43,6 +43,17 @@ impl Device {
         }
     }
 
+    /// Whether it has the virtual memory that the paged pool needs.
+    pub(super) fn can_page(self) -> bool {
+        match self {
+            Self::Sim => true,
+            #[cfg(target_os = "linux")]
+            Self::Host => true,
+            #[cfg(feature = "cuda")]
+            Self::Cuda => true,
+        }
+    }
+
     /// Opens the device, and describes it.
     ///
     /// # Errors

@@ -4,7 +4,7 @@ use std::fmt;
 
 use snugmem::{Error, IoError};
 
-use super::Fault;
+use super::{Device, Fault};
 use crate::Trace;
 
 /// Why a replay stopped. Its message is one line, and names the trace's line if one is at fault.
@@ -23,6 +23,11 @@ impl ReplayError {
     /// The line of the event that failed, if the failure came during an event.
     pub fn line(&self) -> Option<u64> {
         self.failure.line
+    }
+
+    /// Whether the settings do not go together, so that nothing was replayed.
+    pub fn is_bad_usage(&self) -> bool {
+        matches!(*self.failure.cause, Cause::CannotPage(_))
     }
 
     /// Whether a request did not fit, as opposed to a fault in the device or the pool.
@@ -51,6 +56,8 @@ pub(super) enum Cause {
     Pool(#[from] Error),
     #[error(transparent)]
     Rig(#[from] Fault),
+    #[error("the paged pool needs virtual memory, which {0} lacks: use the chunked pool")]
+    CannotPage(Device),
 }
 
 impl From<IoError> for Cause {

@@ -23,8 +23,8 @@ use snugmem::{ChunkedManager, Config, DeviceSpan, PagedPool, VirtualMemory};
 
 use crate::Trace;
 pub use device::{Device, DeviceInfo};
-use error::Failure;
 pub use error::ReplayError;
+use error::{Cause, Failure};
 pub use pool::PoolKind;
 pub use report::Report;
 use rig::{Fault, Rig};
@@ -34,7 +34,7 @@ use rig::{Fault, Rig};
 #[must_use]
 pub struct Replay {
     device: Device,
-    pool: PoolKind,
+    pool: Option<PoolKind>,
     limit: Option<u64>,
     verify: bool,
     keeps_blocks_in_place: bool,
@@ -52,9 +52,9 @@ impl Replay {
         self
     }
 
-    /// Chooses the pool.
+    /// Chooses the pool. By default it is paged where the device can page, and else chunked.
     pub fn pool(mut self, pool: PoolKind) -> Self {
-        self.pool = pool;
+        self.pool = Some(pool);
         self
     }
 
@@ -87,6 +87,9 @@ impl Replay {
     }
 
     fn run_on_device(&self, trace: &Trace) -> Result<Report, Failure> {
+        if self.pool_kind() == PoolKind::Paged && !self.device.can_page() {
+            return Err(Cause::CannotPage(self.device).into());
+        }
         match self.device {
             Device::Sim => self.run_on(sim::SimRig::new(self.limit), trace),
             #[cfg(target_os = "linux")]
@@ -100,7 +103,7 @@ impl Replay {
     where
         R: Rig<Storage: VirtualMemory<Resource = DeviceSpan>>,
     {
-        match self.pool {
+        match self.pool_kind() {
             PoolKind::Paged => {
                 let pool = PagedPool::with_config(rig.storage(), self.config())?;
                 player::play(self, trace, rig, pool)
@@ -112,6 +115,14 @@ impl Replay {
     fn run_chunked(&self, rig: impl Rig, config: Config, trace: &Trace) -> Result<Report, Failure> {
         let pool = ChunkedManager::with_config(rig.storage(), config)?;
         player::play(self, trace, rig, pool)
+    }
+
+    fn pool_kind(&self) -> PoolKind {
+        self.pool.unwrap_or(if self.device.can_page() {
+            PoolKind::Paged
+        } else {
+            PoolKind::Chunked
+        })
     }
 
     fn config(&self) -> Config {

@@ -169,7 +169,7 @@ impl<R: Rig, P: ReplayPool<Resource = Resource<R>>> Player<R, P> {
         Report {
             trace: trace.name().to_owned(),
             device: replay.device,
-            pool: replay.pool,
+            pool: replay.pool_kind(),
             limit_bytes: replay.limit,
             verified: self.verify,
             events: trace.events().len() as u64,

@@ -38,10 +38,6 @@ impl<Site: Copy> Ledger<Site> {
         size: u64,
         storage: &mut impl ComputeStorage,
     ) -> Result<Option<StorageHandle>, Error> {
-        let max = storage.max_buffer_size();
-        if size > max {
-            return Err(Error::TooLarge { size, max });
-        }
         let handle = match storage.alloc(size) {
             Ok(handle) => handle,
             Err(IoError::OutOfMemory { .. }) => return Ok(None),

@@ -105,7 +105,10 @@ pub(crate) trait Engine<S: ComputeStorage>: Send {
         request: &Request,
         terms: Terms<'_>,
     ) -> Result<BlockId, Refusal> {
-        let size = request.room(1)?;
+        let (size, max) = (request.room(1)?, self.parts().1.max_buffer_size());
+        if size > max {
+            return Err(Error::TooLarge { size, max }.into());
+        }
         self.poll();
         let (ledger, storage) = self.parts();
         let lane = ledger.timeline.lane(request.stream, storage)?;

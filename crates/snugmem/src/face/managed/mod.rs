@@ -90,7 +90,8 @@ impl<P: Strategy> Manager<P> {
         binding: &Binding,
     ) -> Result<(Resource<P>, ManagedMemoryBinding), Error> {
         let block = binding.block(&self.inbox)?;
-        let range = self.engine.locate(block);
+        // Taking in the ended leases keeps the queue short, and the count of pins from overflowing.
+        let range = self.current().locate(block);
         let (ledger, storage) = self.engine.parts();
         ledger.pin(block);
         let lease = binding.lease();

@@ -218,7 +218,12 @@ impl<S: ComputeStorage> Chunked<S> {
 
     /// Whether a span is a hole, or a block that may move.
     fn can_clear(&self, site: Site) -> bool {
-        let block = self.chunks.tenant(site).and_then(|tenant| tenant.block);
+        // A storage that rounds up may have let in a block that no new chunk could hold.
+        let tenant = self
+            .chunks
+            .tenant(site)
+            .filter(|tenant| tenant.size <= self.largest_chunk());
+        let block = tenant.and_then(|tenant| tenant.block);
         self.chunks.span(site).mark().is_some()
             || block.is_some_and(|id| !self.ledger.is_pinned(id))
     }
@@ -269,8 +274,9 @@ impl<S: ComputeStorage> Chunked<S> {
     fn pack(&self, tenant: Tenant, new_chunks: &mut Vec<NewChunk>) -> usize {
         let class = Class::of(tenant.size);
         let most = self.shared_size(class).min(self.largest_chunk());
-        if self.chunks.sharing != Sharing::Nowhere
-            && let Some(at) = new_chunks.iter().rposition(|chunk| chunk.class == class)
+        if let Some(at) = new_chunks.iter().rposition(|chunk| chunk.class == class)
+            && (self.chunks.sharing == Sharing::Everywhere
+                || !self.is_own_size(new_chunks[at].size, class))
             && let filled = new_chunks[at].filled.next_multiple_of(tenant.align) + tenant.size
             && filled <= most.max(new_chunks[at].size)
         {

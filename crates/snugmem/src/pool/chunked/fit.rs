@@ -64,6 +64,12 @@ impl<S: ComputeStorage> Chunked<S> {
         lock: Option<&MemoryLock>,
         least: Fit,
     ) -> Option<Site> {
+        // The last resort must not miss an aligned hole, however many others come before it.
+        let tried = if least == Fit::Poor {
+            usize::MAX
+        } else {
+            HOLES_TRIED
+        };
         loop {
             let placement = self.chunks.placement(class);
             let is_locked = |hole| {
@@ -71,7 +77,7 @@ impl<S: ComputeStorage> Chunked<S> {
             };
             let hole = placement
                 .fits(want.lane, want.size)
-                .take(HOLES_TRIED)
+                .take(tried)
                 .filter(|&span| lowest_start(&placement[span], want.size, want.align).is_some())
                 .chain(placement.best_fit(want.lane, want.size, want.align))
                 .map(|span| Site { class, span })

@@ -16,7 +16,7 @@ mod supply;
 
 use core::fmt;
 
-use chunks::{Chunks, Class, Sharing, Site, Tenant};
+use chunks::{Chunks, Class, LARGEST_CHUNK, Sharing, Site, Tenant};
 use fit::Fit;
 pub use relocation::Compaction;
 use relocation::Quarantine;
@@ -40,6 +40,8 @@ pub struct Chunked<S: ComputeStorage> {
     quarantine: Quarantine,
     /// Every block is a multiple of this, and aligned to it.
     unit: u64,
+    /// The largest buffer, as far as the storage's refusals have shown.
+    largest_buffer: u64,
     /// Whether a request may move other blocks.
     relocates: bool,
 }
@@ -79,6 +81,7 @@ impl<S: ComputeStorage> Chunked<S> {
             shelf: Shelf::default(),
             quarantine: Quarantine::default(),
             unit,
+            largest_buffer: LARGEST_CHUNK,
             relocates,
             storage,
         })
@@ -103,7 +106,8 @@ impl<S: ComputeStorage> Engine<S> for Chunked<S> {
 
     #[inline]
     fn try_allocate(&mut self, request: &Request, terms: Terms<'_>) -> Result<Grant, Refusal> {
-        let (size, align) = (request.room(self.unit)?, request.align);
+        // Only offset 0 has the alignment of the largest chunk, and it has every greater one too.
+        let (size, align) = (request.room(self.unit)?, request.align.min(LARGEST_CHUNK));
         let lane = self
             .ledger
             .timeline

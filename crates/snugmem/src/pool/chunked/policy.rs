@@ -4,7 +4,7 @@
 //! for empty ones; moving blocks; a new chunk up to the limit; any hole at all.
 
 use super::batch::{Batch, Goal};
-use super::chunks::{Class, Site};
+use super::chunks::{Class, Sharing, Site};
 use super::fit::Fit;
 use super::{Chunked, Want};
 use crate::placement::Lane;
@@ -55,29 +55,38 @@ impl<S: ComputeStorage> Chunked<S> {
         if let Some(hole) = self.find(want, want.class, terms.lock, Fit::Good) {
             return Ok(hole);
         }
-        if want.size > self.largest_chunk() {
-            return Err(Error::TooLarge {
-                size: request.bytes,
-                max: self.largest_chunk(),
-            }
-            .into());
-        }
-        if terms.lock.is_none() {
-            self.shelf.clear(&mut self.chunks, &self.ledger.timeline);
-        }
+        self.check_size(request, want)?;
         self.poll();
         if let Some(hole) = self.find(want, want.class, terms.lock, Fit::Good) {
             return Ok(hole);
         }
-        if !self.ledger.could_fit(request) {
+        if !self.ledger.could_fit(request) || terms.moves == Moves::Ask && self.is_sync_overdue() {
             return Err(Refusal::Short);
         }
         let mut attempt = self.attempt(terms.moves);
         loop {
-            if let Some(hole) = self.step(want, terms.lock, &mut attempt)? {
-                return Ok(hole);
+            match self.step(want, terms.lock, &mut attempt) {
+                Ok(Some(hole)) => return Ok(hole),
+                Ok(None) => {}
+                // The storage refused a chunk, which may have been larger than the block.
+                Err(Refusal::Failed(Error::TooLarge { .. })) => self.check_size(request, want)?,
+                Err(refusal) => return Err(refusal),
             }
         }
+    }
+
+    /// Without fences pending memory never comes back by itself, so it must not pile up.
+    fn is_sync_overdue(&mut self) -> bool {
+        let most = LEAST_SLACK.max(self.ledger.counts.peak_live_bytes);
+        self.storage.fences().is_none() && self.ledger.timeline.pending_bytes > most
+    }
+
+    fn check_size(&self, request: &Request, want: &Want) -> Result<(), Error> {
+        let (size, max) = (request.bytes, self.largest_chunk());
+        if want.size > max {
+            return Err(Error::TooLarge { size, max });
+        }
+        Ok(())
     }
 
     /// Takes the first step that applies. `None` means that something changed, so try again.
@@ -114,6 +123,13 @@ impl<S: ComputeStorage> Chunked<S> {
         if !can_grow && self.ledger.timeline.pending_for(want.lane) > 0 {
             return Err(Refusal::Short);
         }
+        // A hole that is ready is the cheapest window, and needs no barrier.
+        if attempt.moves != Moves::Never
+            && self.chunks.sharing != Sharing::Nowhere
+            && let Some(hole) = self.find(want, want.class, lock, Fit::Poor)
+        {
+            return Ok(Some(hole));
+        }
         let goals = self.goals(want, ceiling, attempt.limit);
         let plan = |pool: &mut Self| {
             let window = pool.plan_window(want, lock, room);
@@ -132,13 +148,16 @@ impl<S: ComputeStorage> Chunked<S> {
             };
             return self.grow(size, want, attempt);
         }
+        if lock.is_none() {
+            self.shelf.clear(&mut self.chunks, &self.ledger.timeline);
+        }
         let classes = [want.class, Class::Small, Class::Large];
         match classes
             .into_iter()
             .find_map(|class| self.find(want, class, lock, Fit::Poor))
         {
             Some(hole) => Ok(Some(hole)),
-            None => Err(attempt.refusal()),
+            None => self.last_resort(attempt).map(|()| None),
         }
     }
 
@@ -213,7 +232,7 @@ impl<S: ComputeStorage> Chunked<S> {
                 budget: u64::MAX,
             };
             if !self.try_moving(&mut attempt, |pool| pool.plan_evacuation(&goal))? {
-                return Err(attempt.refusal());
+                self.last_resort(&mut attempt)?;
             }
         }
     }
@@ -236,10 +255,13 @@ impl<S: ComputeStorage> Chunked<S> {
                 self.cancel(batch);
                 return Err(Refusal::MustMove);
             }
-            let needed = self.held() + batch.new_bytes();
+            let (held, new_bytes) = (self.held(), batch.new_bytes());
             self.relocate(batch).map(|had_room| {
                 if !had_room {
-                    attempt.refused(needed)
+                    attempt.refused(held + new_bytes);
+                } else if self.held() >= held {
+                    // On a storage that rounds up, the next plan would promise a gain again.
+                    attempt.moves = Moves::Never;
                 }
             })
         } else {
@@ -249,6 +271,15 @@ impl<S: ComputeStorage> Chunked<S> {
             (attempt.moves, attempt.fault) = (Moves::Never, Some(error));
         }
         Ok(true)
+    }
+
+    /// Refuses the request, unless lifting a quarantine gives it another chance.
+    fn last_resort(&mut self, attempt: &mut Attempt) -> Result<(), Refusal> {
+        match attempt.fault.take() {
+            Some(error) => Err(error.into()),
+            None if self.quarantine.is_empty() => Err(Refusal::Short),
+            None => Ok(self.lift_quarantine()?),
+        }
     }
 
     fn attempt(&self, moves: Moves) -> Attempt {
@@ -272,10 +303,6 @@ impl<S: ComputeStorage> Chunked<S> {
 }
 
 impl Attempt {
-    fn refusal(&mut self) -> Refusal {
-        self.fault.take().map_or(Refusal::Short, Refusal::Failed)
-    }
-
     /// Notes that the driver would not let the pool hold `bytes`.
     fn refused(&mut self, bytes: u64) {
         self.limit = self.limit.min(bytes - 1);

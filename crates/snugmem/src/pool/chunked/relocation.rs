@@ -11,7 +11,7 @@ use alloc::vec::Vec;
 
 use super::Chunked;
 use super::batch::{Batch, Goal, Move, Target};
-use super::chunks::{ChunkId, Class, Sharing, Site, Tenant};
+use super::chunks::{ChunkId, Class, Site, Tenant};
 use crate::placement::{Lane, Mark};
 use crate::pool::{Engine, Error};
 use crate::storage::{ComputeStorage, IoError, Stream};
@@ -53,18 +53,20 @@ impl<S: ComputeStorage> Chunked<S> {
     /// Whether [`compact`](Self::compact) would move or wait for anything.
     pub(crate) fn would_compact(&mut self, budget: u64) -> Result<bool, Error> {
         Ok(self
-            .plan_compaction(budget)?
+            .plan_compaction(budget, u64::MAX)?
             .map(|batch| self.cancel(batch))
             .is_some())
     }
 
     /// Empties what chunks it can by copying at most `budget` bytes. Returns the blocks moved.
     pub(crate) fn compact(&mut self, mut budget: u64) -> Result<u64, Error> {
-        let mut moved_blocks = 0;
-        while let Some(batch) = self.plan_compaction(budget)? {
+        let (mut moved_blocks, mut most_held) = (0, u64::MAX);
+        while let Some(batch) = self.plan_compaction(budget, most_held)? {
+            let new_bytes = batch.new_bytes();
             let (blocks, bytes, held) = (batch.moves.len() as u64, batch.moved_bytes, self.held());
             if !self.relocate(batch)? {
-                break;
+                most_held = held + new_bytes / 2;
+                continue;
             }
             moved_blocks += blocks;
             budget -= bytes;
@@ -75,7 +77,7 @@ impl<S: ComputeStorage> Chunked<S> {
         Ok(moved_blocks)
     }
 
-    fn plan_compaction(&mut self, budget: u64) -> Result<Option<Batch>, Error> {
+    fn plan_compaction(&mut self, budget: u64, most_held: u64) -> Result<Option<Batch>, Error> {
         self.shelf.clear(&mut self.chunks, &self.ledger.timeline);
         self.trim()?;
         if !self.storage.supports_relocation() {
@@ -90,7 +92,7 @@ impl<S: ComputeStorage> Chunked<S> {
             lane,
             enough: self.held() - self.chunks.used,
             worthwhile: 0,
-            room: self.room(),
+            room: self.room().min(most_held.saturating_sub(self.held())),
             budget,
         };
         // Emptying fewer chunks at once leaves more holes to move into.
@@ -138,10 +140,11 @@ impl<S: ComputeStorage> Chunked<S> {
     fn make_targets(&mut self, batch: &mut Batch, made: &mut Vec<ChunkId>) -> Result<bool, Error> {
         let mut holes = Vec::new();
         for new in &batch.new_chunks {
-            let is_own = self.chunks.sharing == Sharing::Nowhere
-                || new.size > self.rounded(self.shared_size(new.class));
-            let Some(hole) = self.create(new.size, new.class, is_own)? else {
-                return Ok(false);
+            let is_own = self.is_own_size(new.size, new.class);
+            let hole = match self.create(new.size, new.class, is_own) {
+                Ok(Some(hole)) => hole,
+                Ok(None) | Err(Error::TooLarge { .. }) => return Ok(false),
+                Err(error) => return Err(error),
             };
             made.push(self.chunks.id_of(hole));
             holes.push(Some(hole));

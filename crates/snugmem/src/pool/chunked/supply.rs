@@ -24,7 +24,7 @@ const LEAST_GIVEN_BACK: usize = 32;
 
 impl<S: ComputeStorage> Chunked<S> {
     pub(super) fn largest_chunk(&self) -> u64 {
-        self.storage.max_buffer_size().min(LARGEST_CHUNK) / self.unit * self.unit
+        self.storage.max_buffer_size().min(self.largest_buffer) / self.unit * self.unit
     }
 
     /// The size of a chunk for many blocks. It grows with the job, so that chunks stay few and
@@ -87,13 +87,19 @@ impl<S: ComputeStorage> Chunked<S> {
         if self.chunks.count() >= MOST_CHUNKS {
             return Ok(None);
         }
-        Ok(self
-            .ledger
-            .create_buffer(size, &mut self.storage)?
-            .map(|buffer| {
-                let size = buffer.size().min(LARGEST_CHUNK) / self.unit * self.unit;
-                self.chunks.add(buffer, size, class, is_own)
-            }))
+        let buffer = self.ledger.create_buffer(size, &mut self.storage);
+        if let Err(Error::TooLarge { max, .. }) = buffer {
+            self.largest_buffer = max.min(size - 1);
+        }
+        Ok(buffer?.map(|buffer| {
+            let size = buffer.size().min(LARGEST_CHUNK) / self.unit * self.unit;
+            self.chunks.add(buffer, size, class, is_own)
+        }))
+    }
+
+    /// Whether a chunk of `size` that is made for moved blocks counts as one block's own.
+    pub(super) fn is_own_size(&self, size: u64, class: Class) -> bool {
+        self.chunks.sharing == Sharing::Nowhere || size > self.rounded(self.shared_size(class))
     }
 
     /// Gives back empty chunks, the largest first, until `bytes` have gone or none is left that

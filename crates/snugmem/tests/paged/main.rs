@@ -4,6 +4,8 @@
 
 mod arenas;
 mod bad_input;
+#[path = "../common/mod.rs"]
+mod common;
 mod faults;
 #[cfg(all(feature = "host", target_os = "linux"))]
 mod host;
@@ -15,16 +17,10 @@ mod sabotage;
 mod streams;
 mod tampered;
 
+use common::{A, B, KIB, MIB, PAGE, assert_clean, on, out_of_memory};
 use snugmem::sim::SimDevice;
-use snugmem::{
-    Block, Config, DeviceSpan, Error, OutOfMemory, Paged, PagedPool, Request, Stream, VirtualMemory,
-};
+use snugmem::{Block, Config, DeviceSpan, Paged, PagedPool, Stream, VirtualMemory};
 
-const KIB: u64 = 1 << 10;
-const MIB: u64 = 1 << 20;
-const PAGE: u64 = 2 * MIB;
-const A: Stream = Stream::new(1);
-const B: Stream = Stream::new(2);
 const C: Stream = Stream::new(3);
 
 type SimPool = PagedPool<SimDevice>;
@@ -40,10 +36,6 @@ fn pool_on<D: VirtualMemory>(device: D) -> PagedPool<D> {
     PagedPool::with_config(device, Config::new().page_size(PAGE)).unwrap()
 }
 
-fn on(stream: Stream, bytes: u64) -> Request {
-    Request::new(bytes).stream(stream)
-}
-
 fn span<D: VirtualMemory>(block: &Block<Paged<D>>) -> DeviceSpan {
     DeviceSpan::new(block.address(), block.size())
 }
@@ -56,14 +48,6 @@ fn filled(device: &SimDevice, pool: &SimPool, stream: Stream, bytes: u64, tag: u
     block
 }
 
-#[track_caller]
-fn out_of_memory<T: std::fmt::Debug>(outcome: Result<T, Error>) -> OutOfMemory {
-    match outcome {
-        Err(Error::OutOfMemory(report)) => report,
-        other => panic!("expected to run out of memory, got {other:?}"),
-    }
-}
-
 /// Asserts that the pool and the device have counted the same.
 #[track_caller]
 fn assert_counts_agree(device: &SimDevice, pool: &SimPool) {
@@ -73,14 +57,4 @@ fn assert_counts_agree(device: &SimDevice, pool: &SimPool) {
     assert_eq!(stats.device_allocations, usage.allocations);
     assert_eq!(stats.device_releases, usage.releases);
     assert_eq!((stats.maps, stats.unmaps), (usage.maps, usage.unmaps));
-}
-
-/// Asserts that a pool which has been dropped broke no rule, and left nothing behind.
-#[track_caller]
-fn assert_clean(device: &SimDevice) {
-    assert_eq!(device.violations(), []);
-    assert_eq!(device.usage().held_bytes, 0);
-    assert_eq!(device.mappings(), 0);
-    assert_eq!(device.fences(), 0);
-    assert_eq!(device.ranges(), 0);
 }

@@ -1,6 +1,8 @@
 //! The devices: driver calls and no policy. They use only the storage layer.
 
 mod bytes;
+#[cfg(feature = "std")]
+mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 #[cfg(all(feature = "host", target_os = "linux"))]
@@ -16,6 +18,8 @@ pub mod sim;
 mod span;
 
 pub use bytes::{BorrowError, BytesMut, BytesRef, BytesResource, BytesStorage};
+#[cfg(feature = "std")]
+pub use cpu::CpuMemoryResource;
 #[cfg(feature = "std")]
 pub use meter::DeviceUsage;
 #[cfg(feature = "std")]

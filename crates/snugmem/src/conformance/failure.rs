@@ -3,7 +3,7 @@
 use alloc::string::{String, ToString};
 use core::error::Error;
 
-/// A part of the [`ComputeStorage`](crate::ComputeStorage) contract.
+/// A part of the storage or the resource contract.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Rule {
@@ -30,17 +30,29 @@ pub enum Rule {
     NoRelocation,
     /// As a trait object under a manager with a limit, the storage keeps every block's contents.
     Managed,
+    /// An allocation of any size, zero too, is aligned as asked, and is where its resource says.
+    Alignment,
+    /// A resource is equal to itself, and equal resources free each other's allocations.
+    Equality,
+    /// Threads can allocate at once, and free each other's allocations.
+    Threads,
+    /// A tracker and a pool refuse a wrong size, a stranger and a second free.
+    Records,
+    /// A pool over the resource can be filled to its limit, says so, and can be filled again.
+    Exhaustion,
+    /// Everything that was allocated could be freed.
+    NoLeak,
 }
 
 impl Rule {
-    pub(super) fn judge(self, outcome: Outcome) -> Result<(), Failure> {
+    pub(super) fn judge<T>(self, outcome: Outcome<T>) -> Result<T, Failure> {
         outcome.map_err(|Finding(detail)| Failure { rule: self, detail })
     }
 }
 
-/// A rule that a storage broke. Its message says what was seen.
+/// A rule that a storage or a resource broke. Its message says what was seen.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("the storage breaks the rule {rule:?}: {detail}")]
+#[error("the rule {rule:?} is broken: {detail}")]
 pub struct Failure {
     rule: Rule,
     detail: String,

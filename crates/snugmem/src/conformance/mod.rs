@@ -1,4 +1,4 @@
-//! A check of the [`ComputeStorage`] contract, for a storage's author to call from a test.
+//! Checks of the storage and the resource contracts, for their authors to call from a test.
 //!
 //! ```
 //! use snugmem::{BytesStorage, conformance};
@@ -11,14 +11,14 @@
 //! # Ok::<(), conformance::Failure>(())
 //! ```
 
-#![forbid(unsafe_code)]
-
 mod buffers;
 mod failure;
 mod fences;
 mod managed;
 mod probe;
 mod relocation;
+#[cfg(feature = "std")]
+mod resource;
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
@@ -27,6 +27,8 @@ use self::probe::Probe;
 use crate::storage::ComputeStorage;
 
 pub use failure::{Failure, Rule};
+#[cfg(feature = "std")]
+pub use resource::{Contents, HostContents, check_resource};
 
 /// Checks each [`Rule`] in turn, and ends with a short run of a memory manager on `storage`.
 ///

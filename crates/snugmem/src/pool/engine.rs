@@ -33,6 +33,10 @@ pub(crate) enum Moves {
 pub(crate) struct Grant {
     pub(crate) id: BlockId,
     /// Where the block starts, in the pool's own terms.
+    #[cfg_attr(
+        not(feature = "std"),
+        expect(dead_code, reason = "only the shared face has addresses")
+    )]
     pub(crate) address: u64,
 }
 

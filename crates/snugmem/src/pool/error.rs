@@ -34,6 +34,18 @@ pub enum Error {
         /// The address given.
         address: u64,
     },
+    /// The resource has no such live allocation.
+    #[error("the resource has no such allocation: it is foreign or already freed")]
+    UnknownAllocation,
+    /// An allocation was freed with another size than it was made with.
+    #[error("an allocation of {allocated} bytes was freed as {given} bytes")]
+    #[non_exhaustive]
+    WrongSize {
+        /// The size given to the free.
+        given: u64,
+        /// The size that it was allocated with.
+        allocated: u64,
+    },
     /// The binding comes from another manager.
     #[error("the binding belongs to another manager")]
     ForeignBinding,
@@ -73,6 +85,16 @@ pub enum Error {
     /// The device failed a call.
     #[error(transparent)]
     Device(#[from] IoError),
+}
+
+impl Error {
+    /// Whether a pool or a device had no room, so that freeing memory could help.
+    pub fn is_out_of_memory(&self) -> bool {
+        matches!(
+            self,
+            Self::OutOfMemory(_) | Self::Device(IoError::OutOfMemory { .. })
+        )
+    }
 }
 
 /// The state of a pool that could not serve a request.

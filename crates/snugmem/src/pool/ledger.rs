@@ -25,6 +25,8 @@ pub(crate) struct Ledger<Site> {
     /// The live blocks, and the freed ones that other streams still use.
     blocks: Slab<Block<Site>>,
     pub(super) dedicated: Dedicated,
+    /// Whether a freed block must wait for its own stream, as for any other that uses it.
+    waits_for_own_stream: bool,
 }
 
 #[derive(Debug)]
@@ -75,6 +77,7 @@ impl<Site: Copy> Ledger<Site> {
             limit: limit.unwrap_or(u64::MAX),
             blocks: Slab::new(),
             dedicated: Dedicated::default(),
+            waits_for_own_stream: storage.is_used_outside_streams(),
         }
     }
 
@@ -85,6 +88,10 @@ impl<Site: Copy> Ledger<Site> {
             fence_calls: self.timeline.fence_calls,
             ..self.counts
         }
+    }
+
+    pub(crate) fn limit(&self) -> Option<u64> {
+        (self.limit != u64::MAX).then_some(self.limit)
     }
 
     /// A block's home and its size as requested.
@@ -116,13 +123,17 @@ impl<Site: Copy> Ledger<Site> {
         self.counts.peak_live_bytes = self.counts.peak_live_bytes.max(self.counts.live_bytes);
         self.timeline.retain(lane);
         self.timeline.count_allocation(lane, bytes);
-        let own = Mark { lane, epoch: 0 };
+        let (own, mut others) = (Mark { lane, epoch: 0 }, Vec::new());
+        if self.waits_for_own_stream {
+            self.timeline.retain(lane);
+            others.push(lane);
+        }
         BlockId(self.blocks.insert(Block {
             home,
             pins: 0,
             bytes,
             own,
-            others: Vec::new(),
+            others,
         }) as u32)
     }
 
@@ -260,7 +271,7 @@ impl<Site: Copy> Ledger<Site> {
             live_bytes: self.counts.live_bytes,
             pending_bytes: self.timeline.pending_bytes,
             held_bytes: self.counts.held_bytes,
-            limit_bytes: (self.limit != u64::MAX).then_some(self.limit),
+            limit_bytes: self.limit(),
         })
     }
 

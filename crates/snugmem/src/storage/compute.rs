@@ -63,6 +63,12 @@ pub trait ComputeStorage: Send {
         u64::MAX
     }
 
+    /// Whether the host may touch a new block at once, without waiting its turn on a stream. A
+    /// freed block then waits for the fence of its own stream too.
+    fn is_used_outside_streams(&self) -> bool {
+        false
+    }
+
     /// The device's fences. Without them, memory passes from one stream to another only after a
     /// wait for the whole device.
     fn fences(&mut self) -> Option<&mut dyn StreamFences> {
@@ -160,6 +166,9 @@ impl<S: ComputeStorage + ?Sized> ComputeStorage for Box<S> {
     }
     fn max_buffer_size(&self) -> u64 {
         (**self).max_buffer_size()
+    }
+    fn is_used_outside_streams(&self) -> bool {
+        (**self).is_used_outside_streams()
     }
     fn fences(&mut self) -> Option<&mut dyn StreamFences> {
         (**self).fences()

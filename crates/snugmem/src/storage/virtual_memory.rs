@@ -23,6 +23,9 @@ pub trait VirtualMemory: ComputeStorage {
     /// Physical memory, which maps whole or not at all.
     type Page: Send;
 
+    /// Whether its addresses are the host's own.
+    const IS_HOST: bool = false;
+
     /// The smallest page, in bytes. A power of two.
     fn granularity(&self) -> u64;
 
@@ -76,5 +79,6 @@ pub trait VirtualMemory: ComputeStorage {
 /// A mapped page must be initialised memory of this process, valid for reads and writes until it
 /// is unmapped. Distinct pages must be distinct memory, and distinct ranges distinct addresses.
 /// Safe code that does not own the range or the page must have no way to touch that memory.
+/// [`IS_HOST`](VirtualMemory::IS_HOST) must be true.
 #[expect(unsafe_code, reason = "it states a contract, and does nothing")]
 pub unsafe trait HostMapped: VirtualMemory {}

@@ -61,6 +61,8 @@ impl VirtualMemory for HostDevice {
     type Range = HostRange;
     type Page = HostPage;
 
+    const IS_HOST: bool = true;
+
     fn granularity(&self) -> u64 {
         GRANULARITY
     }

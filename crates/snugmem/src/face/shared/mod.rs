@@ -2,6 +2,7 @@
 
 mod arena;
 mod block;
+mod lend;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -11,6 +12,7 @@ pub use block::Block;
 use hashbrown::HashMap;
 use rustc_hash::FxBuildHasher;
 
+use super::resource::{ResourceId, Table};
 use crate::pool::{
     BlockId, Chunked, Config, Engine, Error, Grant, Moves, Paged, Patience, Refusal, Request,
     Stats, Strategy, Terms, Wait,
@@ -37,6 +39,10 @@ struct State<P> {
     engine: P,
     /// The blocks that callers know only by address.
     raw: HashMap<u64, BlockId, FxBuildHasher>,
+    /// The blocks given out as a resource. They are kept apart, since safe code can free a raw
+    /// block but may hold a slice of one of these.
+    lent: Table<BlockId>,
+    id: ResourceId,
 }
 
 impl<P: Strategy> Pool<P> {
@@ -45,6 +51,8 @@ impl<P: Strategy> Pool<P> {
             shared: Arc::new(Mutex::new(State {
                 engine,
                 raw: HashMap::default(),
+                lent: Table::default(),
+                id: ResourceId::unique(),
             })),
         }
     }
@@ -110,20 +118,30 @@ impl<P: Strategy> Pool<P> {
         Ok(Block::new(self.clone(), grant, request))
     }
 
-    /// Serves a request, waiting where it must. Zero bytes need no grant.
+    /// As [`serve`](Self::serve), but zero bytes need no grant.
     #[inline]
     fn grant(
         &self,
         request: &Request,
-        mut attempt: impl FnMut(&mut P, &Request) -> Result<Grant, Refusal>,
+        attempt: impl FnMut(&mut P, &Request) -> Result<Grant, Refusal>,
     ) -> Result<Option<(Grant, Locked<'_, P>)>, Error> {
         if request.bytes == 0 {
             return request.room(1).map(|_| None);
         }
+        self.serve(request, attempt).map(Some)
+    }
+
+    /// Serves a request, waiting where it must.
+    #[inline]
+    fn serve(
+        &self,
+        request: &Request,
+        mut attempt: impl FnMut(&mut P, &Request) -> Result<Grant, Refusal>,
+    ) -> Result<(Grant, Locked<'_, P>), Error> {
         let (mut state, mut patience) = (self.lock(), Patience::default());
         loop {
             match attempt(&mut state.engine, request) {
-                Ok(grant) => return Ok(Some((grant, state))),
+                Ok(grant) => return Ok((grant, state)),
                 Err(Refusal::Failed(error)) => return Err(error),
                 Err(Refusal::Short | Refusal::MustMove) => {
                     state = self.wait(state, request, &mut patience)?

@@ -1,0 +1,174 @@
+//! Both pools as resources.
+
+use alloc::boxed::Box;
+use core::fmt;
+use core::ptr::{self, NonNull};
+
+use super::storage::BUFFER_ALIGNMENT;
+use super::{Allocation, HostAccessible, MemoryResource, ResourceId, ResourceStorage};
+use crate::face::{ChunkedPool, PagedPool};
+use crate::pool::{Config, Engine, Error, Request, Stats};
+use crate::storage::{ComputeStorage, HostMapped, Stream, StreamFences, VirtualMemory};
+
+/// A pool in front of any resource, and itself a resource. It serves alignments up to 2 MiB.
+/// A clone is the same pool.
+///
+/// Where both the host and a device reach the memory, a freed block is not reused until the work
+/// of its own stream has finished too, because the host does not wait its turn on a stream.
+///
+/// ```
+/// use snugmem::{Config, CpuMemoryResource, HostBuffer, PooledMemoryResource};
+///
+/// let pool = PooledMemoryResource::over(CpuMemoryResource::new(), Config::new())?;
+/// for _ in 0..100 {
+///     HostBuffer::zeroed(&pool, 1 << 20, 4096)?;
+/// }
+/// assert_eq!(pool.stats().device_allocations, 1);
+/// # Ok::<(), snugmem::Error>(())
+/// ```
+pub struct PooledMemoryResource<R: MemoryResource>(ChunkedPool<ResourceStorage<R>>);
+
+impl<R: MemoryResource> PooledMemoryResource<R> {
+    /// A pool that takes its chunks from `upstream`.
+    ///
+    /// # Errors
+    ///
+    /// When a setting makes no sense.
+    pub fn over(upstream: R, config: Config) -> Result<Self, Error> {
+        ChunkedPool::with_config(ResourceStorage::new(upstream), config).map(Self)
+    }
+
+    /// The pool's counts.
+    pub fn stats(&self) -> Stats {
+        self.0.stats()
+    }
+
+    /// As [`Pool::poll`](crate::Pool::poll).
+    pub fn poll(&self) {
+        self.0.poll();
+    }
+
+    /// As [`Pool::trim`](crate::Pool::trim).
+    ///
+    /// # Errors
+    ///
+    /// When the driver fails.
+    pub fn trim(&self) -> Result<u64, Error> {
+        self.0.trim()
+    }
+}
+
+impl<R: MemoryResource> Clone for PooledMemoryResource<R> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<R: MemoryResource> fmt::Debug for PooledMemoryResource<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// The methods that are the same for both pools.
+macro_rules! pool_methods {
+    ($this:ident => $pool:expr) => {
+        fn allocate(&$this, bytes: u64, alignment: u64) -> Result<Allocation, Error> {
+            $this.allocate_on(bytes, alignment, Stream::DEFAULT)
+        }
+        unsafe fn deallocate(
+            &$this,
+            allocation: Allocation,
+            bytes: u64,
+            _: u64,
+        ) -> Result<(), Error> {
+            $pool.take_back(allocation, bytes)
+        }
+        fn id(&$this) -> ResourceId {
+            $pool.resource_id()
+        }
+        fn record_use(&$this, allocation: Allocation, stream: Stream) -> Result<(), Error> {
+            $pool.record_lent_use(allocation, stream)
+        }
+        fn retire_stream(&$this, stream: Stream) -> Result<(), Error> {
+            $pool.retire_stream(stream)
+        }
+        fn is_stream_ordered(&$this) -> bool {
+            !$this.is_host_accessible()
+        }
+        fn total_memory(&$this) -> Option<u64> {
+            $pool.limit()
+        }
+    };
+}
+
+// SAFETY: the pool gives each block room of its own, in chunks that it keeps until it ends. A
+// chunk is aligned to `BUFFER_ALIGNMENT`, and a block's offset in it as asked. Memory that the
+// host can reach is reused only when all its work has finished.
+unsafe impl<R: MemoryResource> MemoryResource for PooledMemoryResource<R> {
+    const IS_HOST_ACCESSIBLE: bool = R::IS_HOST_ACCESSIBLE;
+    const IS_DEVICE_ACCESSIBLE: bool = R::IS_DEVICE_ACCESSIBLE;
+
+    pool_methods!(self => self.0);
+
+    fn allocate_on(&self, bytes: u64, alignment: u64, stream: Stream) -> Result<Allocation, Error> {
+        if alignment > BUFFER_ALIGNMENT {
+            return Err(Error::BadAlignment { align: alignment });
+        }
+        self.0.lend(
+            Request::new(bytes).align(alignment).stream(stream),
+            |engine, grant| {
+                let range = engine.locate(grant.id);
+                engine.parts().1.get(&range)
+            },
+        )
+    }
+
+    fn is_host_accessible(&self) -> bool {
+        self.0
+            .with_storage(|storage| storage.resource().is_host_accessible())
+    }
+
+    fn is_device_accessible(&self) -> bool {
+        self.0
+            .with_storage(|storage| storage.resource().is_device_accessible())
+    }
+
+    fn fences(&self) -> Option<Box<dyn StreamFences + Send>> {
+        self.0.with_storage(|storage| storage.resource().fences())
+    }
+
+    fn max_allocation_size(&self) -> u64 {
+        self.0.with_storage(|storage| storage.max_buffer_size())
+    }
+}
+
+// SAFETY: its blocks lie within allocations of `R`.
+unsafe impl<R: HostAccessible> HostAccessible for PooledMemoryResource<R> {}
+
+// SAFETY: the pool gives each block aligned addresses and memory of its own, and keeps them mapped
+// until the block is freed or the pool ends. Host memory has no queued work to wait for.
+unsafe impl<D: VirtualMemory + 'static> MemoryResource for PagedPool<D> {
+    const IS_HOST_ACCESSIBLE: bool = D::IS_HOST;
+    const IS_DEVICE_ACCESSIBLE: bool = !D::IS_HOST;
+
+    pool_methods!(self => self);
+
+    fn allocate_on(&self, bytes: u64, alignment: u64, stream: Stream) -> Result<Allocation, Error> {
+        self.lend(
+            Request::new(bytes).align(alignment).stream(stream),
+            |_, grant| match NonNull::new(ptr::with_exposed_provenance_mut(grant.address as usize))
+            {
+                Some(pointer) if D::IS_HOST => Allocation::on_host(pointer),
+                _ => Allocation::on_device(grant.address),
+            },
+        )
+    }
+
+    fn fences(&self) -> Option<Box<dyn StreamFences + Send>> {
+        Some(Box::new(self.device_fences()))
+    }
+}
+
+// SAFETY: `HostMapped` promises that the addresses are the host's, and that `IS_HOST` is true.
+unsafe impl<D: HostMapped + 'static> HostAccessible for PagedPool<D> {}

@@ -36,6 +36,7 @@
 //! | `sim` | A simulated GPU that enforces the real one's rules, for tests |
 //! | `host` | Main memory, on Linux |
 //! | `cuda` | NVIDIA GPUs. The driver is loaded at run time, and no toolkit is needed |
+//! | `vulkan` | Any GPU with Vulkan 1.1. The loader is found at run time |
 //!
 //! All are on by default.
 

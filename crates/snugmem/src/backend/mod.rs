@@ -16,6 +16,8 @@ pub mod sim;
     reason = "its users depend on the features and the platform"
 )]
 mod span;
+#[cfg(feature = "vulkan")]
+pub mod vulkan;
 
 pub use bytes::{BorrowError, BytesMut, BytesRef, BytesResource, BytesStorage};
 #[cfg(feature = "std")]

@@ -125,7 +125,8 @@ fn alignment<R: MemoryResource>(resource: &R) -> Outcome {
         let buffer = Buffer::new(resource, bytes, alignment).map_err(failed("allocate"))?;
         let at = buffer.allocation();
         let host = at.host_ptr().map(|pointer| pointer.addr().get() as u64);
-        let mut starts = [host, at.device_address(), Some(at.offset())]
+        // A driver may map an object anywhere, so its offset and a pointer cannot both be aligned.
+        let mut starts = [host.or(Some(at.offset())), at.device_address()]
             .into_iter()
             .flatten();
         ensure!(

@@ -1,0 +1,182 @@
+//! One memory type as a [`MemoryResource`].
+
+use alloc::sync::Arc;
+use core::marker::PhantomData;
+
+use ash::vk::{self, Handle};
+
+use super::device::VulkanDevice;
+use super::memory::{Cache, Memory};
+use super::properties::{MemoryType, MemoryUse, NO_TYPE};
+use crate::face::resource::{Records, check_request};
+use crate::storage::IoError;
+use crate::{
+    Allocation, Error, HostAccessible, HostVisible, MemoryKind, MemoryResource, ResourceId,
+};
+
+/// Memory of one type, with one `vkAllocateMemory` for each allocation. Drivers allow few of
+/// those, so put it behind a [`PooledMemoryResource`](crate::PooledMemoryResource).
+///
+/// An allocation's [`object`](Allocation::object) is a `VkDeviceMemory`. Free it only when its
+/// work has finished. A clone is the same resource, and the last one frees what is left.
+///
+/// [`HostVisible`] memory stays mapped, and the alignment asked for is that of the host pointer.
+/// The offset has it too, up to the alignment of the driver's mapping: at least
+/// `minMemoryMapAlignment`, and in practice a page.
+///
+/// To bind buffers and images, prefer a [`VulkanAllocator`](super::VulkanAllocator), which also
+/// sees to `bufferImageGranularity` and dedicated allocations.
+#[derive(Clone, Debug)]
+pub struct VulkanMemoryResource<K: MemoryKind> {
+    device: VulkanDevice,
+    memory_type: MemoryType,
+    id: ResourceId,
+    records: Arc<Records<Memory>>,
+    kind: PhantomData<K>,
+}
+
+impl<K: MemoryKind> VulkanMemoryResource<K> {
+    const USE: MemoryUse = match K::IS_HOST_VISIBLE {
+        true => MemoryUse::Download,
+        false => MemoryUse::DeviceLocal,
+    };
+
+    /// The best type of its kind for buffers. If it is host-visible, it is also coherent.
+    ///
+    /// # Errors
+    ///
+    /// When the driver fails.
+    pub fn new(device: &VulkanDevice) -> Result<Self, IoError> {
+        let types = (device.0.properties).ranked_types(device.buffer_types()?, Self::USE);
+        let is_plain = |it: &&MemoryType| !K::IS_HOST_VISIBLE || it.is_coherent();
+        Self::of_type(device, types.iter().find(is_plain))
+    }
+
+    /// The best type of its kind in the mask `memory_type_bits`, which may not be coherent.
+    ///
+    /// # Errors
+    ///
+    /// [`IoError::Unsupported`] when no type in the mask can serve.
+    pub fn with_types(device: &VulkanDevice, memory_type_bits: u32) -> Result<Self, IoError> {
+        let types = (device.0.properties).ranked_types(memory_type_bits, Self::USE);
+        Self::of_type(device, types.first())
+    }
+
+    fn of_type(device: &VulkanDevice, memory_type: Option<&MemoryType>) -> Result<Self, IoError> {
+        Ok(Self {
+            device: device.clone(),
+            memory_type: *memory_type.ok_or(NO_TYPE)?,
+            id: ResourceId::unique(),
+            records: Arc::default(),
+            kind: PhantomData,
+        })
+    }
+
+    /// The device that the memory is on.
+    pub fn device(&self) -> &VulkanDevice {
+        &self.device
+    }
+
+    /// The index of its memory type.
+    pub fn memory_type_index(&self) -> u32 {
+        self.memory_type.index
+    }
+}
+
+impl VulkanMemoryResource<HostVisible> {
+    /// Lets the device see what the host wrote to the `bytes` bytes from `start`. It does nothing
+    /// on coherent memory.
+    ///
+    /// # Errors
+    ///
+    /// When the driver fails.
+    ///
+    /// # Safety
+    ///
+    /// The bytes lie in a live allocation of this resource, or of a pool over it.
+    pub unsafe fn flush(&self, start: Allocation, bytes: u64) -> Result<(), Error> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.sync_cache(Cache::Flush, start, bytes) }
+    }
+
+    /// Lets the host see what the device wrote to the `bytes` bytes from `start`. It does nothing
+    /// on coherent memory.
+    ///
+    /// # Errors
+    ///
+    /// When the driver fails.
+    ///
+    /// # Safety
+    ///
+    /// As for [`flush`](Self::flush). The allocation has no unflushed writes, and no reference
+    /// to its bytes exists.
+    pub unsafe fn invalidate(&self, start: Allocation, bytes: u64) -> Result<(), Error> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.sync_cache(Cache::Invalidate, start, bytes) }
+    }
+
+    unsafe fn sync_cache(&self, action: Cache, start: Allocation, bytes: u64) -> Result<(), Error> {
+        let memory = vk::DeviceMemory::from_raw(start.object().ok_or(Error::UnknownAllocation)?);
+        if !self.memory_type.is_coherent() {
+            // SAFETY: the range is in one of our memories, which are mapped and not dedicated.
+            unsafe { (self.device).sync_cache(action, memory, start.offset(), bytes) }?;
+        }
+        Ok(())
+    }
+}
+
+// SAFETY: each allocation lies in a memory of its own, which the records keep until it is freed or
+// the last clone is dropped. Only clones have the same id, and they share the records.
+unsafe impl<K: MemoryKind> MemoryResource for VulkanMemoryResource<K> {
+    const IS_HOST_ACCESSIBLE: bool = K::IS_HOST_VISIBLE;
+    const IS_DEVICE_ACCESSIBLE: bool = true;
+
+    fn allocate(&self, bytes: u64, alignment: u64) -> Result<Allocation, Error> {
+        let size = check_request(bytes, alignment)?;
+        // The driver chooses where a mapping starts, so a stricter alignment needs spare room.
+        let assured = self.device.0.properties.limits.min_memory_map_alignment as u64;
+        let spare = match K::IS_HOST_VISIBLE {
+            true => alignment.saturating_sub(assured),
+            false => 0,
+        };
+        let max = self.memory_type.max_size.saturating_sub(spare);
+        if size > max {
+            return Err(Error::TooLarge { size: bytes, max });
+        }
+        let mut memory = Memory::new(&self.device, &self.memory_type, size + spare)?;
+        if K::IS_HOST_VISIBLE {
+            memory = memory.mapped(&self.memory_type)?;
+        }
+        let mut allocation = memory.start();
+        if let Some(pointer) = allocation.host_ptr() {
+            let skipped = (pointer.addr().get() as u64).wrapping_neg() % alignment;
+            allocation = allocation.advance(skipped);
+        }
+        self.records.insert(allocation, bytes, memory);
+        Ok(allocation)
+    }
+
+    unsafe fn deallocate(&self, allocation: Allocation, bytes: u64, _: u64) -> Result<(), Error> {
+        self.records.remove(allocation, bytes).map(drop)
+    }
+
+    fn id(&self) -> ResourceId {
+        self.id
+    }
+
+    fn available_memory(&self) -> Option<u64> {
+        self.device.available(&self.memory_type)
+    }
+
+    fn total_memory(&self) -> Option<u64> {
+        self.memory_type.heap_size
+    }
+
+    fn max_allocation_size(&self) -> u64 {
+        self.memory_type.max_size
+    }
+}
+
+// SAFETY: its type is host-visible, so each memory is mapped whole, and `allocate` aligns the
+// pointer within the spare room.
+unsafe impl HostAccessible for VulkanMemoryResource<HostVisible> {}

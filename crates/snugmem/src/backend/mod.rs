@@ -7,6 +7,8 @@ mod cpu;
 pub mod cuda;
 #[cfg(all(feature = "host", target_os = "linux"))]
 pub mod host;
+#[cfg(any(feature = "cuda", all(feature = "host", target_os = "linux")))]
+mod limits;
 #[cfg(feature = "std")]
 mod meter;
 #[cfg(feature = "sim")]

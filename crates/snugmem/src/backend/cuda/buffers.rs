@@ -42,7 +42,7 @@ impl CopyStream {
 
 /// What the driver charges for a buffer of `size` bytes. It packs buffers of up to half a granule
 /// together, and gives whole granules to larger ones.
-fn charge(size: u64, granularity: u64) -> Option<u64> {
+pub(super) fn charge(size: u64, granularity: u64) -> Option<u64> {
     let is_packed = size <= granularity / 2;
     let unit = if is_packed { ALIGNMENT } else { granularity };
     size.max(1).checked_next_multiple_of(unit)

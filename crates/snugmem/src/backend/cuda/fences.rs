@@ -9,7 +9,7 @@ use cudarc::driver::sys::{self, CUevent};
 use super::context::Entered;
 use super::error::{check, check_query};
 use super::{CudaDevice, Shared, lock};
-use crate::{Fence, IoError, Progress, Stream, StreamFences};
+use crate::{ComputeStorage, Fence, IoError, Progress, Stream, StreamFences};
 
 /// The most events that are kept for later fences.
 const MAX_SPARE_EVENTS: usize = 256;
@@ -83,6 +83,22 @@ impl Drop for EventFence {
 impl fmt::Debug for EventFence {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("EventFence").field(&self.event).finish()
+    }
+}
+
+impl CudaDevice {
+    /// Waits for the work now queued on `stream`, and says whether it could: a stream that is
+    /// capturing must not be touched.
+    pub(super) fn wait_for(&self, stream: Stream) -> Result<bool, IoError> {
+        if !self.has_stream(stream) {
+            // It was removed, but its work goes on.
+            return self.clone().relocation_barrier().map(|()| true);
+        }
+        match self.clone().record(stream)? {
+            Progress::Idle => Ok(true),
+            Progress::Busy(fence) => fence.wait().map(|()| true),
+            Progress::Capturing => Ok(false),
+        }
     }
 }
 

@@ -7,8 +7,10 @@ mod context;
 mod driver;
 mod error;
 mod fences;
+mod heap;
 mod pages;
 mod properties;
+mod resource;
 mod streams;
 
 use alloc::format;
@@ -20,11 +22,13 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use cudarc;
 use cudarc::driver::{CudaContext, result};
 pub use pages::{CudaPage, CudaRange};
+pub use resource::{CudaDeviceMemoryResource, CudaManagedMemoryResource, CudaPinnedMemoryResource};
 
 use self::buffers::CopyStream;
 use self::context::Context;
 use self::error::{failure, refusal, unavailable};
 use self::fences::SpareEvents;
+use self::heap::Heaps;
 use self::properties::Properties;
 use self::streams::Streams;
 use super::span::SpanTable;
@@ -99,6 +103,7 @@ impl CudaDevice {
             streams: Mutex::default(),
             spare_events: Mutex::default(),
             memory: Mutex::default(),
+            heaps: Heaps::new(),
             context,
         });
         Ok(Self { shared })
@@ -134,6 +139,7 @@ struct Shared {
     streams: Mutex<Streams>,
     spare_events: Mutex<SpareEvents>,
     memory: Mutex<Memory>,
+    heaps: Heaps,
     context: Context,
 }
 
@@ -164,6 +170,7 @@ impl Drop for Shared {
         let buffers = self.memory().spans.take_buffers();
         self.memory().unflushed.extend(buffers);
         self.free_unflushed(&entered);
+        self.free_heaps(&entered);
         lock(&self.spare_events).truncate(0, &entered);
         self.copy_stream.destroy(&entered);
     }

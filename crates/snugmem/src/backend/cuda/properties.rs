@@ -20,6 +20,10 @@ pub(super) struct Properties {
     pub total_memory: u64,
     pub granularity: u64,
     pub has_virtual_memory: bool,
+    /// Whether the host may touch managed memory while a kernel runs.
+    pub has_concurrent_managed_access: bool,
+    /// Whether kernels reach pinned memory, at the address that the host uses.
+    pub has_unified_addressing: bool,
     device: sys::CUdevice,
     /// Whether pages are made so that a network card can reach them.
     rdma: bool,
@@ -38,6 +42,11 @@ impl Properties {
             has_virtual_memory: has(
                 Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
             ),
+            has_concurrent_managed_access: has(
+                Attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS,
+            ),
+            has_unified_addressing: has(Attribute::CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING)
+                && has(Attribute::CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY),
             device,
             rdma: false,
         };

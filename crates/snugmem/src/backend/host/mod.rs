@@ -4,7 +4,6 @@
 //! The system supplies memory when it is first touched, and gets it back when a page is released.
 
 mod buffers;
-mod limits;
 mod page;
 mod paging;
 mod sys;
@@ -24,9 +23,9 @@ pub use page::HostPage;
 pub use paging::HostRange;
 
 use super::DeviceUsage;
+use super::limits::Limits;
 use super::span::SpanTable;
 use crate::storage::{DriverError, IoError, StorageId};
-use limits::Limits;
 use sys::{MemoryFile, Region};
 
 const ALIGNMENT: u64 = 512;

@@ -22,21 +22,32 @@
 //! }
 //! ```
 //!
+//! # Where to start
+//!
+//! | You have | You want | Use |
+//! |---|---|---|
+//! | CUDA, or Linux host memory | Addresses that never change | `PagedPool` |
+//! | A compute runtime on any device | Handles, and the least memory | [`ChunkedManager`] over a [`ComputeStorage`] |
+//! | Pinned, managed, Vulkan or Metal memory | To pool it or count it | `MemoryResource` and its wrappers |
+//!
 //! # Words
 //!
 //! A **block** is what a caller gets. **Live** bytes were asked for and not freed, **pending**
 //! bytes are freed but still in use on the device, and **held** bytes are what the device has
-//! given the pool. A **page** is physical memory, and a **slot** is a place to map one.
+//! given the pool. A **page** is physical memory, and a **slot** is a place to map one. A
+//! **chunk** is a buffer that blocks share.
 //!
 //! # Features
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `std` | `Pool`, which threads can share. Without it the crate needs only `alloc` |
+//! | `std` | `Pool`, which threads can share, and the resources. Without it the crate needs only `alloc` |
 //! | `sim` | A simulated GPU that enforces the real one's rules, for tests |
 //! | `host` | Main memory, on Linux |
 //! | `cuda` | NVIDIA GPUs. The driver is loaded at run time, and no toolkit is needed |
 //! | `vulkan` | Any GPU with Vulkan 1.1. The loader is found at run time |
+//! | `metal` | Apple GPUs, on macOS |
+//! | `allocator-api2` | `Vec` and `Box` on a resource |
 //!
 //! All are on by default.
 
@@ -59,3 +70,11 @@ pub use pool::{
     Chunked, Compaction, Config, Error, MemoryLock, OutOfMemory, Paged, Request, Stats, Strategy,
 };
 pub use storage::*;
+
+#[cfg(all(doctest, feature = "host", target_os = "linux"))]
+#[doc = include_str!("../../../README.md")]
+struct Readme;
+
+#[cfg(all(doctest, feature = "std"))]
+#[doc = include_str!("../../../docs/resources.md")]
+struct ResourceGuide;

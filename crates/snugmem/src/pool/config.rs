@@ -48,8 +48,8 @@ impl Config {
 
     /// Whether a chunked manager may move blocks unasked, which waits for the whole device.
     ///
-    /// It is on by default. Turn it off in a renderer that must not stall, or around graph
-    /// capture; [`compact`](crate::Manager::compact) still works.
+    /// It is on by default. Turn it off in a renderer that must not stall.
+    /// [`compact`](crate::Manager::compact) still works.
     pub fn relocation(mut self, is_automatic: bool) -> Self {
         self.relocation = is_automatic;
         self

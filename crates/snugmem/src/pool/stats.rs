@@ -7,6 +7,8 @@ pub struct Stats {
     /// Bytes that callers asked for and have not freed, unrounded.
     pub live_bytes: u64,
     /// Freed bytes that wait for a fence which had not passed when the pool last looked.
+    ///
+    /// It can be too low: a stream's new blocks are taken to reuse what that stream freed.
     pub pending_bytes: u64,
     /// Bytes that the device has given the pool.
     pub held_bytes: u64,

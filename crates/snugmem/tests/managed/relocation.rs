@@ -73,6 +73,18 @@ fn with_relocation_off_only_compact_moves() {
 }
 
 #[test]
+fn relocation_can_be_turned_off_for_a_while() {
+    let mut manager = manager(Quirks::default(), limited());
+    let blocks = sparse(&mut manager, 56);
+    manager.set_relocation(false);
+    out_of_memory(manager.reserve(LIMIT / 2, || {}));
+    assert_eq!(manager.stats().barriers, 0);
+    manager.set_relocation(true);
+    manager.reserve(LIMIT / 2, || {}).unwrap();
+    assert_intact(&mut manager, &blocks);
+}
+
+#[test]
 fn with_relocation_off_a_large_block_moves_alone() {
     let mut manager =
         ChunkedManager::with_config(SimDevice::unlimited(), Config::new().relocation(false))

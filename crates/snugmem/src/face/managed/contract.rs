@@ -24,7 +24,8 @@ pub trait MemoryHandle<Binding>: Clone + Debug + Send + Sync {
 ///
 /// A `sync` closure must launch whatever the caller has queued, and wait for the device to finish
 /// it. It runs at most once, and only when blocks must move or pending memory is needed. If it
-/// panics, the manager stays usable.
+/// panics, the manager stays usable. It cannot call the manager, so resolve a kernel's bindings
+/// when the kernel is queued: nothing moves before `sync` has returned.
 pub trait MemoryManagement<Storage: ComputeStorage>: Send + Debug {
     /// An owner of a block.
     type Handle: MemoryHandle<Self::Binding>;

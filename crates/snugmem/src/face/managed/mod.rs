@@ -292,6 +292,13 @@ impl<S: ComputeStorage> Manager<Chunked<S>> {
         self.reserve_outside(&request.into(), Some(lock), sync)
     }
 
+    /// Turns automatic relocation off or on, for instance around a graph capture.
+    ///
+    /// A manager that will never relocate holds less if it is told so by [`Config::relocation`].
+    pub fn set_relocation(&mut self, is_automatic: bool) {
+        self.engine.set_relocation(is_automatic);
+    }
+
     /// Moves blocks out of sparse chunks, copying at most `budget` bytes, and gives back every
     /// empty chunk. Leased blocks stay. A storage that cannot relocate only gives chunks back.
     ///

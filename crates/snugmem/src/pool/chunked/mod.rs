@@ -86,6 +86,10 @@ impl<S: ComputeStorage> Chunked<S> {
             storage,
         })
     }
+
+    pub(crate) fn set_relocation(&mut self, is_automatic: bool) {
+        self.relocates = is_automatic && self.storage.supports_relocation();
+    }
 }
 
 impl<S: ComputeStorage> Strategy for Chunked<S> {

@@ -96,7 +96,7 @@ impl<S: ComputeStorage> Chunked<S> {
         lock: Option<&MemoryLock>,
         attempt: &mut Attempt,
     ) -> Result<Option<Site>, Refusal> {
-        let ceiling = self.ceiling(want, attempt);
+        let ceiling = self.ceiling(want, lock, attempt);
         let least = self.rounded(want.size);
         let preferred = if attempt.was_refused {
             least
@@ -161,10 +161,12 @@ impl<S: ComputeStorage> Chunked<S> {
         }
     }
 
-    /// The most that the pool holds without trying harder. Memory that other streams still use
-    /// raises it, because growing is better than waiting for them.
-    fn ceiling(&self, want: &Want, attempt: &Attempt) -> u64 {
-        let needed = self.chunks.used + self.ledger.timeline.pending_for(want.lane) + want.size;
+    /// The most that the pool holds without trying harder. Memory that is locked, or that other
+    /// streams still use, raises it: growing is better than waiting.
+    fn ceiling(&self, want: &Want, lock: Option<&MemoryLock>, attempt: &Attempt) -> u64 {
+        let locked = lock.map_or(0, |_| self.shelf.bytes);
+        let needed =
+            self.chunks.used + locked + self.ledger.timeline.pending_for(want.lane) + want.size;
         let peak = self.chunks.peak_used.max(needed);
         let over_peak = self.ledger.dedicated.bytes + peak + LEAST_SLACK.max(peak / 1000 * SLACK);
         over_peak.min(attempt.limit - attempt.limit / LIMIT_MARGIN)

@@ -18,6 +18,7 @@ pub(super) struct Shelf {
     holes: BTreeMap<Key, (Site, Mark)>,
     /// The round of the lock that they were set aside for.
     round: Option<StorageId>,
+    pub(super) bytes: u64,
 }
 
 fn key(chunks: &Chunks, site: Site) -> Key {
@@ -33,6 +34,7 @@ impl Shelf {
     }
 
     pub(super) fn put(&mut self, hole: Site, chunks: &mut Chunks) {
+        self.bytes += chunks.span(hole).size;
         self.holes
             .insert(key(chunks, hole), (hole, chunks.set_aside(hole)));
     }
@@ -69,6 +71,7 @@ impl Shelf {
 
     fn restore(&mut self, key: Key, chunks: &mut Chunks, timeline: &Timeline) {
         if let Some((site, mark)) = self.holes.remove(&key) {
+            self.bytes -= chunks.span(site).size;
             chunks.restore(site, timeline.refresh(mark));
         }
     }

@@ -76,9 +76,14 @@ impl<D: VirtualMemory> Paged<D> {
         let small = SMALL_PAGE.next_multiple_of(granularity);
         let large = match config.page_size {
             None => (ledger.limit / PAGES_IN_LIMIT).min(LARGE_PAGE).max(small) / small * small,
-            Some(size) if size % granularity == 0 && (1..=1 << 40).contains(&size) => size,
+            Some(size)
+                if size % granularity == 0 && (1..=ledger.limit.min(1 << 40)).contains(&size) =>
+            {
+                size
+            }
             Some(_) => {
-                let reason = "it must be a multiple of the device's granularity, up to 1 TiB";
+                let reason =
+                    "it must be a multiple of the device's granularity, within the limit and 1 TiB";
                 return Err(Error::BadSetting {
                     name: "page_size",
                     reason,

@@ -135,7 +135,7 @@ impl Gpu {
 
     /// Submits the queued uploads, and then `commands`.
     pub(crate) fn submit(&self, commands: Option<CommandBuffer>) -> Result<(), IoError> {
-        self.checked(0, || drop(self.queue.submit(commands)))
+        self.checked(0, || _ = self.queue.submit(commands))
     }
 
     /// As [`submit`](Self::submit), and waits for all submitted work.

@@ -20,6 +20,9 @@ pub enum Device {
     /// The first visible NVIDIA GPU.
     #[cfg(feature = "cuda")]
     Cuda,
+    /// The fastest wgpu adapter, with emulated streams.
+    #[cfg(feature = "wgpu")]
+    Wgpu,
 }
 
 impl Device {
@@ -30,6 +33,8 @@ impl Device {
         Self::Host,
         #[cfg(feature = "cuda")]
         Self::Cuda,
+        #[cfg(feature = "wgpu")]
+        Self::Wgpu,
     ];
 
     /// Its name on the command line and in a report.
@@ -40,6 +45,8 @@ impl Device {
             Self::Host => "host",
             #[cfg(feature = "cuda")]
             Self::Cuda => "cuda",
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu => "wgpu",
         }
     }
 
@@ -51,6 +58,8 @@ impl Device {
             Self::Host => true,
             #[cfg(feature = "cuda")]
             Self::Cuda => true,
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu => false,
         }
     }
 
@@ -68,6 +77,12 @@ impl Device {
             Self::Cuda => {
                 let gpu = snugmem::cuda::CudaDevice::open(0)?;
                 DeviceInfo::new(gpu.name(), &gpu)
+            }
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu => {
+                let gpu = snugmem_wgpu::WgpuStorage::open()?;
+                let adapter = gpu.device().adapter_info();
+                DeviceInfo::new(format!("{} on {}", adapter.name, adapter.backend), &gpu)
             }
         })
     }

@@ -6,7 +6,7 @@
 #[cfg(feature = "cuda")]
 mod cuda;
 mod device;
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", feature = "wgpu"))]
 mod emulated;
 mod error;
 #[cfg(target_os = "linux")]
@@ -18,6 +18,8 @@ mod rig;
 mod sim;
 #[cfg(test)]
 mod tests;
+#[cfg(feature = "wgpu")]
+mod wgpu;
 
 use snugmem::{ChunkedManager, Config, DeviceSpan, PagedPool, VirtualMemory};
 
@@ -96,6 +98,12 @@ impl Replay {
             Device::Host => self.run_on(host::rig()?, trace),
             #[cfg(feature = "cuda")]
             Device::Cuda => self.run_on(cuda::CudaRig::open()?, trace),
+            #[cfg(feature = "wgpu")]
+            Device::Wgpu => {
+                // This is how a `WgpuPool` is set up by default.
+                let config = self.config().buffer_per_block(true);
+                self.run_chunked(wgpu::rig()?, config, trace)
+            }
         }
     }
 

@@ -48,7 +48,7 @@ impl log::Log for Messages {
 
 /// Writes past the test harness, which hides what a passing test prints.
 fn note(text: &str) {
-    writeln!(io::stderr(), "{text}").unwrap();
+    _ = writeln!(io::stderr(), "{text}");
 }
 
 /// Runs `test` on a device with wgpu's default limits.

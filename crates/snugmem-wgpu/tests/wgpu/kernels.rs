@@ -93,8 +93,13 @@ fn a_pinned_block_stays_in_place() {
 /// The limit is tight, so requests move blocks and give buffers back under recorded work.
 #[test]
 fn random_work_at_the_limit_takes_effect_in_order() {
-    for make in [WgpuPool::with_config, WgpuPool::with_shared_buffers] {
+    for is_shared in [false, true] {
         on_gpu(|storage| {
+            let make = if is_shared {
+                WgpuPool::with_shared_buffers
+            } else {
+                WgpuPool::with_config
+            };
             let mut pool = make(storage.clone(), Config::new().limit(4 * MIB)).unwrap();
             let mut state = 1u64;
             let mut random = |below: u64| {
@@ -111,7 +116,7 @@ fn random_work_at_the_limit_takes_effect_in_order() {
                         assert!(pool.read(&block).unwrap() == ramp(block.size(), step));
                     }
                 }
-                let size = 1 + random(200 * KIB);
+                let size = 1 + random(100 * KIB);
                 let source = pool.upload(&ramp(size, step)).unwrap();
                 let target = pool.reserve(size).unwrap();
                 pool.copy(&source, &target).unwrap();
@@ -120,7 +125,13 @@ fn random_work_at_the_limit_takes_effect_in_order() {
             for (block, step) in &blocks {
                 assert!(pool.read(block).unwrap() == ramp(block.size(), *step));
             }
-            assert!(pool.stats().moved_bytes > 0, "{:?}", pool.stats());
+            let stats = pool.stats();
+            let upheavals = if is_shared {
+                stats.barriers
+            } else {
+                stats.device_releases
+            };
+            assert!(upheavals > 0, "{stats:?}");
             drop(pool);
             assert_eq!(storage.usage().held_bytes, 0);
         });

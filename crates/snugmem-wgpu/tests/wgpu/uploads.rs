@@ -82,3 +82,24 @@ fn odd_and_empty_blocks_keep_their_bytes() {
         }
     });
 }
+
+#[test]
+fn a_buffer_may_be_given_back_under_its_upload_and_is_then_destroyed() {
+    on_gpu(|storage| {
+        let mut pool =
+            WgpuPool::with_config(storage.clone(), Config::new().limit(4 * KIB)).unwrap();
+        let first = pool.reserve(KIB).unwrap();
+        let stray = pool.pin(&first).unwrap().buffer().clone();
+        pool.write(&first, &ramp(KIB, 1)).unwrap();
+        drop(first);
+        let second = pool.upload(&ramp(4 * KIB, 2)).unwrap();
+        assert_eq!(pool.read(&second).unwrap(), ramp(4 * KIB, 2));
+
+        let scope = storage
+            .device()
+            .push_error_scope(wgpu::ErrorFilter::Validation);
+        storage.queue().write_buffer(&stray, 0, &[0; 4]);
+        let error = pollster::block_on(scope.pop()).unwrap().to_string();
+        assert!(error.contains("destroyed"), "{error}");
+    });
+}

@@ -42,7 +42,7 @@ impl Pattern {
     }
 
     /// The words that carry the pattern. The last word of a block may be short.
-    fn words(self, len: usize) -> impl Iterator<Item = Range<usize>> {
+    pub(in crate::replay) fn words(self, len: usize) -> impl Iterator<Item = Range<usize>> {
         let head = if len <= STRIDE { len } else { STAMP };
         let stamps = (self.phase..len).step_by(STRIDE);
         stamps
@@ -54,7 +54,7 @@ impl Pattern {
     }
 
     /// Differs between tags and between offsets, so that a shifted copy shows too.
-    fn value(self, offset: usize) -> [u8; WORD] {
+    pub(in crate::replay) fn value(self, offset: usize) -> [u8; WORD] {
         const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
         let mixed = (self.tag.wrapping_mul(ODD) ^ offset as u64).wrapping_mul(ODD);
         mixed.to_be_bytes()

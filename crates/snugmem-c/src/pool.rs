@@ -1,0 +1,227 @@
+//! The two pools.
+
+use std::fmt::Debug;
+use std::mem::offset_of;
+
+use snugmem::{
+    AnyMemoryResource, Config, Error, IoError, PagedPool, PooledMemoryResource, Stats,
+    VirtualMemory,
+};
+
+use crate::arguments::{Growable, Versioned, answer, borrow, create, fill};
+use crate::device::{Device, Driver};
+use crate::resource::{Resource, Role};
+use crate::status::{Failure, Outcome, Status, guard};
+
+/// A pool's settings. A field that is 0 has its default.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[non_exhaustive]
+pub struct PoolConfig {
+    /// Set by `SNUGMEM_INIT`.
+    pub struct_size: u64,
+    /// The most bytes that the pool may hold. By default it may fill the device.
+    pub limit_bytes: u64,
+    /// The size of a paged pool's large pages. By default it follows the limit, up to 20 MiB.
+    pub page_bytes: u64,
+}
+
+// SAFETY: it is integers of one size, with the size first.
+unsafe impl Growable for PoolConfig {
+    const FIRST_SIZE: usize = offset_of!(Self, page_bytes) + 8;
+}
+
+/// # Safety
+///
+/// `given` is null, or valid for its size.
+unsafe fn settings(given: *const PoolConfig) -> Outcome<Config> {
+    let mut config = Config::new();
+    if !given.is_null() {
+        // SAFETY: the caller's promise.
+        let given = unsafe { Versioned::new(given, "config") }?.read()?;
+        if given.limit_bytes != 0 {
+            config = config.limit(given.limit_bytes);
+        }
+        if given.page_bytes != 0 {
+            config = config.page_size(given.page_bytes);
+        }
+    }
+    Ok(config)
+}
+
+/// A pool's counts at one moment.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// Set by `SNUGMEM_INIT`.
+    pub struct_size: u64,
+    /// Bytes that callers asked for and have not freed, unrounded.
+    pub live_bytes: u64,
+    /// Freed bytes that the device was still using when the pool last looked.
+    pub pending_bytes: u64,
+    /// Bytes that the device has given the pool.
+    pub held_bytes: u64,
+    /// The most that `live_bytes` has been.
+    pub peak_live_bytes: u64,
+    /// The most that `pending_bytes` has been.
+    pub peak_pending_bytes: u64,
+    /// The most that `held_bytes` has been.
+    pub peak_held_bytes: u64,
+    /// Blocks that have not been freed.
+    pub live_blocks: u64,
+    /// Pages or chunks that the device has made.
+    pub device_allocations: u64,
+    /// Pages or chunks given back.
+    pub device_releases: u64,
+    /// Times that a request waited for pending memory.
+    pub waits: u64,
+}
+
+// SAFETY: it is integers of one size, with the size first.
+unsafe impl Growable for PoolStats {
+    const FIRST_SIZE: usize = offset_of!(Self, waits) + 8;
+}
+
+impl PoolStats {
+    fn new(stats: Stats) -> Self {
+        Self {
+            live_bytes: stats.live_bytes,
+            pending_bytes: stats.pending_bytes,
+            held_bytes: stats.held_bytes,
+            peak_live_bytes: stats.peak_live_bytes,
+            peak_pending_bytes: stats.peak_pending_bytes,
+            peak_held_bytes: stats.peak_held_bytes,
+            live_blocks: stats.live_blocks,
+            device_allocations: stats.device_allocations,
+            device_releases: stats.device_releases,
+            waits: stats.waits,
+            ..Self::empty()
+        }
+    }
+}
+
+/// What both pools offer beyond allocation.
+pub(crate) trait PoolControl: Debug + Send + Sync {
+    fn stats(&self) -> Stats;
+    fn poll(&self);
+    fn trim(&self) -> Result<u64, Error>;
+}
+
+macro_rules! inherent_methods {
+    () => {
+        fn stats(&self) -> Stats {
+            self.stats()
+        }
+        fn poll(&self) {
+            self.poll();
+        }
+        fn trim(&self) -> Result<u64, Error> {
+            self.trim()
+        }
+    };
+}
+
+impl<D: VirtualMemory> PoolControl for PagedPool<D> {
+    inherent_methods!();
+}
+
+impl PoolControl for PooledMemoryResource<AnyMemoryResource> {
+    inherent_methods!();
+}
+
+/// # Safety
+///
+/// `pool` is null, or valid for `'a`.
+unsafe fn control<'a>(pool: *const Resource) -> Outcome<&'a dyn PoolControl> {
+    // SAFETY: the caller's promise.
+    match &unsafe { borrow(pool, "pool") }?.0.role {
+        Role::Pool(control) => Ok(&**control),
+        _ => Err(Failure::bad_argument("the resource is not a pool")),
+    }
+}
+
+fn paged<D>(driver: &D, device: &Device, config: Config) -> Outcome<Resource>
+where
+    D: VirtualMemory + Clone + 'static,
+{
+    let pool = PagedPool::with_config(driver.clone(), config)?;
+    let role = Role::Pool(Box::new(pool.clone()));
+    Ok(Resource::new(pool, role, device.streams.clone(), None))
+}
+
+/// Makes a paged pool on a CUDA, host or simulated device. `config` may be null.
+///
+/// It moves pages under fixed addresses, and so holds less than `snugmem_resource_pooled`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn snugmem_resource_paged(
+    device: *const Device,
+    config: *const PoolConfig,
+    pool: *mut *mut Resource,
+) -> Status {
+    // SAFETY: the crate's contract.
+    unsafe {
+        create(pool, || {
+            let (device, config) = (borrow(device, "device")?, settings(config)?);
+            match &device.driver {
+                #[cfg(target_os = "linux")]
+                Driver::Host(host) => paged(host, device, config),
+                Driver::Sim(sim) => paged(sim, device, config),
+                Driver::Cuda(cuda) => paged(cuda, device, config),
+                _ => Err(IoError::Unsupported("paging").into()),
+            }
+        })
+    }
+}
+
+/// Makes a pool in front of `upstream`, which it keeps alive. `config` may be null.
+///
+/// It serves alignments up to 2 MiB.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn snugmem_resource_pooled(
+    upstream: *const Resource,
+    config: *const PoolConfig,
+    pool: *mut *mut Resource,
+) -> Status {
+    // SAFETY: the crate's contract.
+    unsafe {
+        create(pool, || {
+            let upstream = borrow(upstream, "upstream")?;
+            let pool = PooledMemoryResource::over(upstream.0.memory.clone(), settings(config)?)?;
+            Ok(upstream.under(pool.clone(), Role::Pool(Box::new(pool))))
+        })
+    }
+}
+
+/// Reads a pool's counts, with no call to the driver.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn snugmem_pool_get_stats(
+    pool: *const Resource,
+    stats: *mut PoolStats,
+) -> Status {
+    // SAFETY: the crate's contract.
+    unsafe { fill(stats, || Ok(PoolStats::new(control(pool)?.stats()))) }
+}
+
+/// Asks the device which work has finished, without waiting, to update `pending_bytes`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn snugmem_pool_poll(pool: *const Resource) -> Status {
+    // SAFETY: the crate's contract.
+    guard(|| unsafe { control(pool) }.map(PoolControl::poll))
+}
+
+/// Gives a pool's idle memory back, without waiting. `released_bytes` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn snugmem_pool_trim(
+    pool: *const Resource,
+    released_bytes: *mut u64,
+) -> Status {
+    let mut unwanted = 0;
+    let out = if released_bytes.is_null() {
+        &raw mut unwanted
+    } else {
+        released_bytes
+    };
+    // SAFETY: the crate's contract.
+    unsafe { answer(out, 0, || Ok(control(pool)?.trim()?)) }
+}

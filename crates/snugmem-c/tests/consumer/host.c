@@ -1,0 +1,193 @@
+// The C interface with no GPU: host memory, the simulated device, and every way to misuse it.
+
+#include "check.h"
+
+static snugmem_pool_stats stats_of(const snugmem_resource *pool) {
+  snugmem_pool_stats stats = SNUGMEM_INIT(snugmem_pool_stats);
+  OK(snugmem_pool_get_stats(pool, &stats));
+  return stats;
+}
+
+static void a_tracker_keeps_its_pool_alive_and_lists_leaks(void) {
+  snugmem_resource *cpu, *pool, *tracker;
+  OK(snugmem_resource_cpu(&cpu));
+  OK(snugmem_resource_pooled(cpu, NULL, &pool));
+  OK(snugmem_resource_tracked(pool, &tracker));
+  snugmem_resource_destroy(cpu);
+  snugmem_resource_destroy(pool);
+
+  snugmem_allocation blocks[22];
+  for (int i = 0; i < 22; i++) {
+    blocks[i] = (snugmem_allocation)SNUGMEM_INIT(snugmem_allocation);
+    OK(snugmem_allocate(tracker, 100 * i, UINT64_C(1) << i, NULL, &blocks[i]));
+    CHECK((uintptr_t)blocks[i].pointer % (UINT64_C(1) << i) == 0);
+    memset(blocks[i].pointer, i, 100 * i);
+  }
+  OK(snugmem_free(tracker, &blocks[0]));
+
+  snugmem_allocation leaks[2] = {SNUGMEM_INIT(snugmem_allocation)};
+  size_t count;
+  OK(snugmem_tracker_get_leaks(tracker, leaks, 2, &count));
+  CHECK(count == 21 && memcmp(leaks, &blocks[1], sizeof leaks) == 0);
+
+  for (int i = 1; i < 22; i++) {
+    const char *bytes = blocks[i].pointer;
+    CHECK(bytes[0] == i && bytes[100 * i - 1] == i);
+    OK(snugmem_free(tracker, &blocks[i]));
+  }
+  snugmem_tracker_usage usage = SNUGMEM_INIT(snugmem_tracker_usage);
+  OK(snugmem_tracker_get_usage(tracker, &usage));
+  CHECK(usage.current_bytes == 0 && usage.peak_bytes == 23100 && usage.deallocations == 22);
+  snugmem_resource_destroy(tracker);
+}
+
+static void a_paged_pool_on_the_host_keeps_to_its_limit(void) {
+  snugmem_device *host;
+  snugmem_resource *pool;
+  snugmem_pool_config config = SNUGMEM_INIT(snugmem_pool_config);
+  config.limit_bytes = 16 * MIB;
+  OK(snugmem_device_open(SNUGMEM_BACKEND_HOST, 0, &host));
+  OK(snugmem_resource_paged(host, &config, &pool));
+  snugmem_device_destroy(host);
+
+  snugmem_allocation block = SNUGMEM_INIT(snugmem_allocation), refused = block;
+  OK(snugmem_allocate(pool, 10 * MIB, 64, NULL, &block));
+  memset(block.pointer, 1, 10 * MIB);
+  FAILS(snugmem_allocate(pool, 10 * MIB, 64, NULL, &refused), OUT_OF_MEMORY, "limit of 16.00 MiB");
+  CHECK(stats_of(pool).live_bytes == 10 * MIB);
+  OK(snugmem_free(pool, &block));
+
+  uint64_t released;
+  OK(snugmem_pool_trim(pool, &released));
+  CHECK(released >= 10 * MIB && stats_of(pool).held_bytes == 0);
+  OK(snugmem_pool_trim(pool, NULL));
+  snugmem_resource_destroy(pool);
+}
+
+static void streams_come_and_go(void) {
+  snugmem_device *sim;
+  snugmem_resource *pool;
+  OK(snugmem_device_simulate(100 * MIB, &sim));
+  OK(snugmem_resource_paged(sim, NULL, &pool));
+  bool on_host, on_device;
+  OK(snugmem_is_host_accessible(pool, &on_host));
+  OK(snugmem_is_device_accessible(pool, &on_device));
+  CHECK(!on_host && on_device);
+
+  char streams[2];
+  snugmem_allocation block = SNUGMEM_INIT(snugmem_allocation);
+  for (int round = 0; round < 100; round++) {
+    OK(snugmem_allocate(pool, 60 * MIB, 256, &streams[0], &block));
+    CHECK(block.device_address != 0 && block.pointer == NULL);
+    OK(snugmem_retire_stream(&streams[0]));
+    OK(snugmem_free_on(pool, &block, &streams[1]));
+    OK(snugmem_retire_stream(&streams[1]));
+  }
+  OK(snugmem_pool_poll(pool));
+  CHECK(stats_of(pool).live_blocks == 0 && stats_of(pool).pending_bytes == 0);
+  FAILS(snugmem_allocate(pool, 1, 1, (void *)2, &block), UNSUPPORTED, "per-thread");
+  snugmem_resource_destroy(pool);
+  snugmem_device_destroy(sim);
+}
+
+static void bad_requests_and_frees_change_nothing(void) {
+  snugmem_resource *cpu, *other_cpu, *pool, *other_pool;
+  OK(snugmem_resource_cpu(&cpu));
+  OK(snugmem_resource_cpu(&other_cpu));
+  OK(snugmem_resource_pooled(cpu, NULL, &pool));
+  OK(snugmem_resource_pooled(cpu, NULL, &other_pool));
+  bool cpus, pools;
+  OK(snugmem_is_equal(cpu, other_cpu, &cpus));
+  OK(snugmem_is_equal(pool, other_pool, &pools));
+  CHECK(cpus && !pools);
+
+  snugmem_allocation block = SNUGMEM_INIT(snugmem_allocation), unset = {0};
+  FAILS(snugmem_free(cpu, &block), UNKNOWN_ALLOCATION, "no such");
+  FAILS(snugmem_allocate(pool, 8, 3, NULL, &block), BAD_ALIGNMENT, "3 bytes");
+  FAILS(snugmem_allocate(pool, 8, 0, NULL, &block), BAD_ALIGNMENT, "0 bytes");
+  FAILS(snugmem_allocate(cpu, UINT64_MAX, 8, NULL, &block), TOO_LARGE, "too large");
+  FAILS(snugmem_allocate(pool, 8, 8, &block, &block), UNSUPPORTED, "streams");
+  FAILS(snugmem_allocate(pool, 8, 8, NULL, &unset), BAD_ARGUMENT, "SNUGMEM_INIT");
+  CHECK(stats_of(pool).live_blocks == 0);
+
+  OK(snugmem_allocate(pool, 100, 8, NULL, &block));
+  snugmem_allocation shorter = block;
+  shorter.bytes = 99;
+  FAILS(snugmem_free(pool, &shorter), WRONG_SIZE, "freed as 99");
+  FAILS(snugmem_free(other_pool, &block), UNKNOWN_ALLOCATION, "foreign");
+  OK(snugmem_free(pool, &block));
+  FAILS(snugmem_free_on(pool, &block, NULL), UNKNOWN_ALLOCATION, "already freed");
+
+  snugmem_resource *all[] = {cpu, other_cpu, pool, other_pool, NULL};
+  for (int i = 0; i < 5; i++) snugmem_resource_destroy(all[i]);
+}
+
+static void bad_arguments_are_errors(void) {
+  snugmem_device *sim, *device;
+  snugmem_resource *cpu, *made;
+  OK(snugmem_device_simulate(100 * MIB, &sim));
+  OK(snugmem_resource_cpu(&cpu));
+  snugmem_allocation block = SNUGMEM_INIT(snugmem_allocation);
+  snugmem_pool_config config = SNUGMEM_INIT(snugmem_pool_config);
+  snugmem_pool_stats stats = SNUGMEM_INIT(snugmem_pool_stats);
+  snugmem_tracker_usage usage = SNUGMEM_INIT(snugmem_tracker_usage);
+  snugmem_vulkan_handles handles = SNUGMEM_INIT(snugmem_vulkan_handles);
+  bool answer;
+  size_t count;
+
+  device = sim;
+  FAILS(snugmem_device_open(99, 0, &device), BAD_ARGUMENT, "99 is not a snugmem_backend");
+  CHECK(device == NULL);
+  FAILS(snugmem_device_open(SNUGMEM_BACKEND_HOST, 1, &device), UNAVAILABLE, "device 1");
+  FAILS(snugmem_device_open(SNUGMEM_BACKEND_METAL, 0, &device), UNAVAILABLE, "Metal");
+  FAILS(snugmem_resource_device(sim, 0, &made), BAD_ARGUMENT, "0 is not a snugmem_memory");
+  FAILS(snugmem_resource_device(sim, SNUGMEM_MEMORY_PINNED, &made), UNSUPPORTED, "Pinned");
+  config.page_bytes = 12345;
+  FAILS(snugmem_resource_paged(sim, &config, &made), BAD_ARGUMENT, "page");
+  FAILS(snugmem_pool_get_stats(cpu, &stats), BAD_ARGUMENT, "not a pool");
+  FAILS(snugmem_tracker_get_usage(cpu, &usage), BAD_ARGUMENT, "not a tracker");
+  FAILS(snugmem_device_get_vulkan(sim, &handles), BAD_ARGUMENT, "not a Vulkan");
+
+#define REFUSES_NULL(call) FAILS(call, BAD_ARGUMENT, "is null")
+  REFUSES_NULL(snugmem_device_open(SNUGMEM_BACKEND_HOST, 0, NULL));
+  REFUSES_NULL(snugmem_device_simulate(MIB, NULL));
+  REFUSES_NULL(snugmem_device_from_cuda(NULL, &device));
+  REFUSES_NULL(snugmem_device_from_vulkan(NULL, NULL, &device));
+  REFUSES_NULL(snugmem_device_from_vulkan(&handles, NULL, &device));
+  REFUSES_NULL(snugmem_device_get_vulkan(NULL, &handles));
+  REFUSES_NULL(snugmem_resource_cpu(NULL));
+  REFUSES_NULL(snugmem_resource_device(NULL, SNUGMEM_MEMORY_PINNED, &made));
+  REFUSES_NULL(snugmem_resource_vulkan(NULL, SNUGMEM_MEMORY_DEVICE_LOCAL, 1, &made));
+  REFUSES_NULL(snugmem_resource_paged(NULL, NULL, &made));
+  REFUSES_NULL(snugmem_resource_pooled(NULL, NULL, &made));
+  REFUSES_NULL(snugmem_resource_tracked(NULL, &made));
+  REFUSES_NULL(snugmem_allocate(NULL, 1, 1, NULL, &block));
+  REFUSES_NULL(snugmem_allocate(cpu, 1, 1, NULL, NULL));
+  REFUSES_NULL(snugmem_record_use(cpu, NULL, NULL));
+  REFUSES_NULL(snugmem_free(NULL, &block));
+  REFUSES_NULL(snugmem_free(cpu, NULL));
+  REFUSES_NULL(snugmem_is_equal(cpu, NULL, &answer));
+  REFUSES_NULL(snugmem_is_host_accessible(cpu, NULL));
+  REFUSES_NULL(snugmem_is_device_accessible(NULL, &answer));
+  REFUSES_NULL(snugmem_pool_get_stats(NULL, &stats));
+  REFUSES_NULL(snugmem_pool_poll(NULL));
+  REFUSES_NULL(snugmem_pool_trim(NULL, NULL));
+  REFUSES_NULL(snugmem_tracker_get_usage(NULL, &usage));
+  OK(snugmem_resource_tracked(cpu, &made));
+  REFUSES_NULL(snugmem_tracker_get_leaks(made, NULL, 1, &count));
+
+  snugmem_resource_destroy(made);
+  snugmem_resource_destroy(cpu);
+  snugmem_device_destroy(sim);
+  snugmem_device_destroy(NULL);
+}
+
+int main(void) {
+  CHECK(strcmp(snugmem_last_error(), "") == 0);
+  a_tracker_keeps_its_pool_alive_and_lists_leaks();
+  a_paged_pool_on_the_host_keeps_to_its_limit();
+  streams_come_and_go();
+  bad_requests_and_frees_change_nothing();
+  bad_arguments_are_errors();
+  return 0;
+}

@@ -20,6 +20,9 @@ pub enum Device {
     /// The first visible NVIDIA GPU.
     #[cfg(feature = "cuda")]
     Cuda,
+    /// The first Vulkan device, a discrete GPU if there is one, with emulated streams.
+    #[cfg(feature = "vulkan")]
+    Vulkan,
     /// The fastest wgpu adapter, with emulated streams.
     #[cfg(feature = "wgpu")]
     Wgpu,
@@ -33,6 +36,8 @@ impl Device {
         Self::Host,
         #[cfg(feature = "cuda")]
         Self::Cuda,
+        #[cfg(feature = "vulkan")]
+        Self::Vulkan,
         #[cfg(feature = "wgpu")]
         Self::Wgpu,
     ];
@@ -45,6 +50,8 @@ impl Device {
             Self::Host => "host",
             #[cfg(feature = "cuda")]
             Self::Cuda => "cuda",
+            #[cfg(feature = "vulkan")]
+            Self::Vulkan => "vulkan",
             #[cfg(feature = "wgpu")]
             Self::Wgpu => "wgpu",
         }
@@ -58,6 +65,8 @@ impl Device {
             Self::Host => true,
             #[cfg(feature = "cuda")]
             Self::Cuda => true,
+            #[cfg(feature = "vulkan")]
+            Self::Vulkan => false,
             #[cfg(feature = "wgpu")]
             Self::Wgpu => false,
         }
@@ -77,6 +86,11 @@ impl Device {
             Self::Cuda => {
                 let gpu = snugmem::cuda::CudaDevice::open(0)?;
                 DeviceInfo::new(gpu.name(), &gpu)
+            }
+            #[cfg(feature = "vulkan")]
+            Self::Vulkan => {
+                let gpu = snugmem::vulkan::VulkanDevice::open(0)?;
+                DeviceInfo::new(gpu.name(), &snugmem::vulkan::VulkanStorage::new(&gpu)?)
             }
             #[cfg(feature = "wgpu")]
             Self::Wgpu => {

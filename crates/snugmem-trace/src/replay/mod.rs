@@ -6,7 +6,7 @@
 #[cfg(feature = "cuda")]
 mod cuda;
 mod device;
-#[cfg(any(target_os = "linux", feature = "wgpu"))]
+#[cfg(any(target_os = "linux", feature = "vulkan", feature = "wgpu"))]
 mod emulated;
 mod error;
 #[cfg(target_os = "linux")]
@@ -18,6 +18,8 @@ mod rig;
 mod sim;
 #[cfg(test)]
 mod tests;
+#[cfg(feature = "vulkan")]
+mod vulkan;
 #[cfg(feature = "wgpu")]
 mod wgpu;
 
@@ -98,6 +100,8 @@ impl Replay {
             Device::Host => self.run_on(host::rig()?, trace),
             #[cfg(feature = "cuda")]
             Device::Cuda => self.run_on(cuda::CudaRig::open()?, trace),
+            #[cfg(feature = "vulkan")]
+            Device::Vulkan => self.run_chunked(vulkan::rig(self.verify)?, self.config(), trace),
             #[cfg(feature = "wgpu")]
             Device::Wgpu => {
                 // This is how a `WgpuPool` is set up by default.

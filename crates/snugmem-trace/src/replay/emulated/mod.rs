@@ -4,6 +4,7 @@
 //! finishes or the pool waits for it. If the pool reuses memory too early, the work that was put
 //! off finds another block's bytes there.
 
+#[cfg(any(target_os = "linux", feature = "wgpu"))]
 mod pattern;
 mod queues;
 mod storage;
@@ -11,6 +12,7 @@ mod storage;
 use snugmem::{ComputeStorage, DeviceUsage, Stream};
 
 use super::{Fault, Rig};
+#[cfg(any(target_os = "linux", feature = "wgpu"))]
 pub(super) use pattern::Pattern;
 use queues::{SharedQueues, Work};
 use storage::Emulated;
@@ -18,7 +20,7 @@ use storage::Emulated;
 /// How a [`Memory`] reaches the bytes of one block.
 type Resource<M> = <<M as Memory>::Device as ComputeStorage>::Resource;
 
-/// The bytes of a device, reached at once and from the calling thread.
+/// The bytes of a device, reached in order and from the calling thread.
 pub(super) trait Memory: Send + 'static {
     type Device: ComputeStorage + Clone;
 
@@ -29,6 +31,12 @@ pub(super) trait Memory: Send + 'static {
 
     /// Fails unless the block has the pattern of `tag`.
     fn check(&mut self, block: &Resource<Self>, tag: u64) -> Result<(), Fault>;
+
+    /// Runs the fills and checks that were kept for a batch, and fails if any did. A memory that
+    /// keeps some must also run them when a buffer is about to go.
+    fn finish(&mut self) -> Result<(), Fault> {
+        Ok(())
+    }
 
     /// A buffer was made, or a page was mapped.
     fn backed(&mut self, range: &Resource<Self>);

@@ -72,6 +72,9 @@ impl<M: Memory> Queues<M> {
         for stream in Vec::from_iter(self.busy.keys().copied()) {
             self.run_until(stream, self.last_ticket);
         }
+        if let Err(fault) = self.memory.finish() {
+            self.fault.get_or_insert(fault);
+        }
     }
 
     fn run_until(&mut self, stream: Stream, ticket: Ticket) {

@@ -146,3 +146,23 @@ fn a_closed_pipe_ends_the_command_quietly() {
         );
     }
 }
+
+#[test]
+#[cfg(feature = "vulkan")]
+fn the_paged_pool_on_vulkan_is_a_usage_error() {
+    let error = replay("a,1,5,0\n", &["--device", "vulkan", "--pool", "paged"], 2);
+    assert_one_line_with(&error, "use the chunked pool");
+}
+
+#[test]
+#[cfg(all(feature = "vulkan", target_os = "linux"))]
+fn a_missing_vulkan_driver_is_named() {
+    let empty = NamedTempFile::with_suffix(".json").unwrap();
+    let output = snugmem(&["replay", BUNDLED, "--device", "vulkan"])
+        .env("VK_ICD_FILENAMES", empty.path())
+        .env("VK_DRIVER_FILES", empty.path())
+        .output()
+        .unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert_one_line_with(&String::from_utf8(output.stderr).unwrap(), "no Vulkan");
+}

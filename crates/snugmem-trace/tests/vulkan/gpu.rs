@@ -1,0 +1,57 @@
+//! A device for one test, which any message of the validation layer fails.
+
+use std::io::Write;
+use std::sync::{Arc, Mutex};
+use std::{env, io, thread};
+
+use snugmem::vulkan::{OpenOptions, VulkanDevice};
+
+pub const MIB: u64 = 1 << 20;
+
+/// Runs `test` on the first device, or skips. It must leave no memory and cause no message.
+pub fn on_gpu(test: impl FnOnce(&VulkanDevice)) {
+    let messages = messages_of(|device| {
+        test(device);
+        assert_eq!(device.usage().held_bytes, 0);
+    });
+    assert_eq!(messages.unwrap_or_default(), [""; 0]);
+}
+
+/// Runs `test` on the first device, or skips, and gives the layer's messages if it was on.
+pub fn messages_of(test: impl FnOnce(&VulkanDevice)) -> Option<Vec<String>> {
+    let (messages, mut options) = (Arc::new(Mutex::new(Vec::new())), OpenOptions::new());
+    let is_wanted = env::var("SNUGMEM_VALIDATION").as_deref() != Ok("0");
+    let validates = is_wanted && OpenOptions::can_validate();
+    if validates {
+        let messages = Arc::clone(&messages);
+        options = options.validation(move |message| messages.lock().unwrap().push(message.into()));
+    } else if is_wanted {
+        skip(
+            "the validation of",
+            "no layer; SNUGMEM_VALIDATION=0 does without it",
+        );
+    }
+    // The device is closed before the messages are read, since that is when leaks are reported.
+    test(
+        &options
+            .open(0)
+            .inspect_err(|why| skip("all of", why))
+            .ok()?,
+    );
+    validates.then(|| messages.lock().unwrap().clone())
+}
+
+fn skip(part: &str, reason: impl std::fmt::Display) {
+    let required = env::var("SNUGMEM_REQUIRE").unwrap_or_default();
+    assert!(
+        !required.split(',').any(|it| it.trim() == "vulkan"),
+        "{reason}"
+    );
+    // Written past the test harness, which hides what a passing test prints.
+    let test = thread::current();
+    let _ = writeln!(
+        io::stderr(),
+        "skipped {part} {}: {reason}",
+        test.name().unwrap_or("a test")
+    );
+}

@@ -12,15 +12,15 @@ use std::{env, fs};
 
 use snugmem_trace::Trace;
 
-use crate::peers::PEERS;
+use crate::peers::{PEERS, Peer, VULKAN_PEERS};
 use crate::table::Row;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-const USAGE: &str = "usage: cargo run --release -- [TRACE or DIRECTORY]...";
+const USAGE: &str = "usage: cargo run --release -- [--vulkan] [TRACE or DIRECTORY]...";
 const REPOSITORY_TRACES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../traces");
 
-/// A case about speed alone. It is always run, and is left out of the means.
+/// A case about speed alone. It is run unless the device is real, and is left out of the means.
 const TINY_BLOCKS: &str = "cases/thousands-of-tiny-blocks.csv";
 
 fn main() -> ExitCode {
@@ -29,10 +29,14 @@ fn main() -> ExitCode {
         println!("{USAGE}");
         return ExitCode::SUCCESS;
     }
+    let on_vulkan = paths
+        .extract_if(.., |path| path.as_os_str() == "--vulkan")
+        .count()
+        > 0;
     if paths.is_empty() {
         paths.push(REPOSITORY_TRACES.into());
     }
-    match run(&paths) {
+    match run(&paths, on_vulkan) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error}\n{USAGE}");
@@ -41,22 +45,31 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(paths: &[PathBuf]) -> Result<()> {
+fn run(paths: &[PathBuf], on_vulkan: bool) -> Result<()> {
     let mut traces = Vec::new();
     for path in paths {
         for file in trace_files(path)? {
             traces.push(open(&file)?);
         }
     }
-    let tiny_blocks = open(&Path::new(REPOSITORY_TRACES).join(TINY_BLOCKS))?;
+    if on_vulkan {
+        println!("Device: {}\n", peers::vulkan::open()?);
+        print_table(&traces, VULKAN_PEERS);
+    } else {
+        let tiny_blocks = open(&Path::new(REPOSITORY_TRACES).join(TINY_BLOCKS))?;
+        print_table(&traces, PEERS);
+        compare(&tiny_blocks, PEERS);
+    }
+    Ok(())
+}
 
+fn print_table(traces: &[Trace], peers: &[Peer]) {
     println!("{}", table::HEADER);
-    let rows: Vec<Row> = traces.iter().flat_map(compare).collect();
-    for peer in PEERS {
+    let rows = traces.iter().flat_map(|trace| compare(trace, peers));
+    let rows: Vec<Row> = rows.collect();
+    for peer in peers {
         println!("{}", Row::mean(peer.name, &rows));
     }
-    compare(&tiny_blocks);
-    Ok(())
 }
 
 /// The path itself, or the gzipped traces of a directory, whose plain CSV files may be other data.
@@ -85,8 +98,8 @@ fn open(path: &Path) -> Result<Trace> {
 }
 
 /// Replays one trace on every peer, and prints each row as soon as it is known.
-fn compare(trace: &Trace) -> Vec<Row> {
-    let rows = PEERS.iter().map(|peer| {
+fn compare(trace: &Trace, peers: &[Peer]) -> Vec<Row> {
+    let rows = peers.iter().map(|peer| {
         let figures = (peer.measure)(trace);
         let figures = figures.inspect_err(|error| eprintln!("{} failed: {error}", peer.name));
         Row::new(trace, peer.name, figures.ok())

@@ -8,10 +8,10 @@ use snugmem_trace::{Op, Trace};
 use crate::Result;
 use crate::meter::Meter;
 
-const WARM_PASSES: usize = 7;
-
 /// What a replay needs of an allocator. Streams are numbered from 0.
 pub trait Allocator: Sized {
+    const WARM_PASSES: usize = 7;
+
     type Block;
 
     /// Sets up an allocator that counts its device memory on `meter`.
@@ -48,7 +48,7 @@ pub fn measure<A: Allocator>(trace: &Trace) -> Result<Figures> {
     }
 
     let mut best = Duration::MAX;
-    for _ in 0..WARM_PASSES {
+    for _ in 0..A::WARM_PASSES {
         best = best.min(pass(&mut allocator, trace)?);
     }
     Ok(Figures {

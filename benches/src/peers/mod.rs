@@ -3,6 +3,7 @@
 
 mod cubecl;
 mod snugmem;
+pub mod vulkan;
 
 use snugmem_trace::Trace;
 
@@ -30,5 +31,21 @@ pub const PEERS: &[Peer] = &[
     Peer {
         name: "snugmem paged",
         measure: measure::<snugmem::Paged>,
+    },
+];
+
+/// Those that run on a real device, once [`vulkan::open`] has opened it.
+pub const VULKAN_PEERS: &[Peer] = &[
+    Peer {
+        name: "gpu-allocator 0.28.0",
+        measure: measure::<vulkan::GpuAllocator>,
+    },
+    Peer {
+        name: "snugmem VulkanAllocator",
+        measure: measure::<vulkan::Unmoving>,
+    },
+    Peer {
+        name: "snugmem VulkanStorage, relocating",
+        measure: measure::<vulkan::Relocating>,
     },
 ];

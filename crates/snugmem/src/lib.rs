@@ -45,6 +45,7 @@
 //! | `sim` | A simulated GPU that enforces the real one's rules, for tests |
 //! | `host` | Main memory, on Linux |
 //! | `cuda` | NVIDIA GPUs. The driver is loaded at run time, and no toolkit is needed |
+//! | `metal` | Apple GPUs, on macOS. It type-checks, but has never been run |
 //! | `vulkan` | Any GPU with Vulkan 1.1. The loader is found at run time |
 //! | `metal` | Apple GPUs, on macOS |
 //! | `allocator-api2` | `Vec` and `Box` on a resource |

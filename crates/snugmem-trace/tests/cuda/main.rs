@@ -4,6 +4,7 @@
 
 #![cfg(feature = "cuda")]
 
+mod buffers;
 mod capture;
 mod conformance;
 mod device;
@@ -12,4 +13,5 @@ mod heedless;
 #[path = "../../src/replay/cuda/kernels.rs"]
 mod kernels;
 mod replay;
+mod resources;
 mod streams;

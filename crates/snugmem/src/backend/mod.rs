@@ -9,6 +9,8 @@ pub mod cuda;
 pub mod host;
 #[cfg(any(feature = "cuda", all(feature = "host", target_os = "linux")))]
 mod limits;
+#[cfg(all(feature = "metal", target_os = "macos"))]
+pub mod metal;
 #[cfg(feature = "std")]
 mod meter;
 #[cfg(feature = "sim")]

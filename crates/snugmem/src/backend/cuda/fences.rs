@@ -4,12 +4,12 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::{fmt, ptr};
 
-use cudarc::driver::sys::{self, CUevent};
+use cudarc::driver::sys::{self, CUevent, CUstream};
 
 use super::context::Entered;
 use super::error::{check, check_query};
 use super::{CudaDevice, Shared, lock};
-use crate::{ComputeStorage, Fence, IoError, Progress, Stream, StreamFences};
+use crate::{ComputeStorage, Error, Fence, IoError, Progress, Stream, StreamFences};
 
 /// The most events that are kept for later fences.
 const MAX_SPARE_EVENTS: usize = 256;
@@ -51,6 +51,26 @@ struct EventFence {
 unsafe impl Send for EventFence {}
 // SAFETY: the driver allows queries and waits on one event from many threads at once.
 unsafe impl Sync for EventFence {}
+
+impl EventFence {
+    /// # Safety
+    ///
+    /// `stream` must be a live stream of the device's context.
+    unsafe fn record(
+        shared: &Arc<Shared>,
+        stream: CUstream,
+        entered: &Entered<'_>,
+    ) -> Result<Self, IoError> {
+        let event = lock(&shared.spare_events).take(entered)?;
+        let shared = Arc::clone(shared);
+        let fence = Self { shared, event };
+        // SAFETY: the fence owns the event, and the caller vouches for the stream.
+        check("cuEventRecord", unsafe {
+            sys::cuEventRecord(event, stream)
+        })?;
+        Ok(fence)
+    }
+}
 
 impl Fence for EventFence {
     fn has_passed(&self) -> Result<bool, IoError> {
@@ -100,6 +120,28 @@ impl CudaDevice {
             Progress::Capturing => Ok(false),
         }
     }
+
+    /// Makes the next work on `then` come after the work now queued on `first`.
+    pub(super) fn order(&self, first: Stream, then: Stream) -> Result<(), Error> {
+        let entered = self.shared.context.enter()?;
+        let streams = self.shared.streams();
+        let target = streams.handle(then)?;
+        // An event cannot cross the edge of a capture, nor be recorded on a removed stream.
+        if let Ok(source) = streams.handle(first)
+            && streams.is_capturing(first, &entered)? == streams.is_capturing(then, &entered)?
+        {
+            // SAFETY: both streams live while the table is locked. The wait keeps what the event
+            // stands for now, so the event may be used again at once.
+            let status = unsafe {
+                let fence = EventFence::record(&self.shared, source, &entered)?;
+                sys::cuStreamWaitEvent(target, fence.event, 0)
+            };
+            return Ok(check("cuStreamWaitEvent", status)?);
+        }
+        drop((streams, entered));
+        let waited = self.wait_for(first)?;
+        waited.then_some(()).ok_or(Error::Capturing(first))
+    }
 }
 
 impl StreamFences for CudaDevice {
@@ -114,13 +156,8 @@ impl StreamFences for CudaDevice {
         if check_query("cuStreamQuery", unsafe { sys::cuStreamQuery(handle) })? {
             return Ok(Progress::Idle);
         }
-        let event = lock(&self.shared.spare_events).take(&entered)?;
-        let shared = Arc::clone(&self.shared);
-        let fence = EventFence { shared, event };
-        // SAFETY: the stream lives while the table is locked, and the fence owns the event.
-        check("cuEventRecord", unsafe {
-            sys::cuEventRecord(event, handle)
-        })?;
+        // SAFETY: as above.
+        let fence = unsafe { EventFence::record(&self.shared, handle, &entered) }?;
         Ok(Progress::Busy(Arc::new(fence)))
     }
 

@@ -11,7 +11,9 @@ mod heap;
 mod pages;
 mod properties;
 mod resource;
+mod source;
 mod streams;
+mod typed;
 
 use alloc::format;
 use alloc::sync::Arc;
@@ -23,6 +25,8 @@ pub use cudarc;
 use cudarc::driver::{CudaContext, result};
 pub use pages::{CudaPage, CudaRange};
 pub use resource::{CudaDeviceMemoryResource, CudaManagedMemoryResource, CudaPinnedMemoryResource};
+pub use source::CudaResource;
+pub use typed::CudaBuffer;
 
 use self::buffers::CopyStream;
 use self::context::Context;

@@ -122,6 +122,17 @@ impl CudaDevice {
         self.shared.streams().add(stream, None)
     }
 
+    /// The name under which `stream` was first added.
+    pub(super) fn name_of(&self, stream: &CudaStream) -> Result<Stream, IoError> {
+        let (handle, streams) = (stream.cu_stream(), self.shared.streams());
+        let added = streams.0.iter().find(|(_, entry)| entry.handle == handle);
+        let default = (handle.is_null() || handle == LEGACY).then_some(Stream::DEFAULT);
+        default
+            .or(added.map(|(&name, _)| name))
+            .filter(|_| stream.context().cu_ctx() == self.context().cu_ctx())
+            .ok_or_else(|| refusal("the stream has not been added to this CUDA device"))
+    }
+
     /// Forgets a stream, if it is known. Retire it from every pool first. Its fences keep working.
     pub fn remove_stream(&self, stream: Stream) {
         let entry = self.shared.streams().0.remove(&stream);

@@ -29,6 +29,11 @@ use crate::storage::{ComputeStorage, HostMapped, Stream, StreamFences, VirtualMe
 pub struct PooledMemoryResource<R: MemoryResource>(ChunkedPool<ResourceStorage<R>>);
 
 impl<R: MemoryResource> PooledMemoryResource<R> {
+    #[cfg(feature = "cuda")]
+    pub(crate) fn with_upstream<T>(&self, read: impl FnOnce(&R) -> T) -> T {
+        self.0.with_storage(|storage| read(storage.resource()))
+    }
+
     /// A pool that takes its chunks from `upstream`.
     ///
     /// # Errors

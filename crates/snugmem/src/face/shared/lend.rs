@@ -47,7 +47,7 @@ impl<P: Strategy> Pool<P> {
         self.lock().engine.ledger().limit()
     }
 
-    pub(in crate::face) fn with_storage<T>(&self, read: impl FnOnce(&mut P::Storage) -> T) -> T {
+    pub(crate) fn with_storage<T>(&self, read: impl FnOnce(&mut P::Storage) -> T) -> T {
         read(self.lock().engine.parts().1)
     }
 

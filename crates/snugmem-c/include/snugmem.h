@@ -77,7 +77,7 @@ enum snugmem_backend
   SNUGMEM_BACKEND_CUDA = 2,
   // A Vulkan device. Discrete GPUs have the lowest ordinals.
   SNUGMEM_BACKEND_VULKAN = 3,
-  // A Metal device. It needs macOS.
+  // The system's default Metal GPU. It needs macOS, and has only the ordinal 0.
   SNUGMEM_BACKEND_METAL = 4,
 };
 #ifndef __cplusplus

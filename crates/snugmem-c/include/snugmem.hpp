@@ -123,9 +123,9 @@ struct vulkan_device : detail::device {
   }
 };
 
-// It needs macOS.
+// The system's default GPU. It needs macOS.
 struct metal_device : detail::device {
-  explicit metal_device(std::uint32_t ordinal = 0) : device(SNUGMEM_BACKEND_METAL, ordinal) {}
+  metal_device() : device(SNUGMEM_BACKEND_METAL, 0) {}
 };
 
 // Says that a CUstream or cudaStream_t gets no more work. Call it before destroying the stream.

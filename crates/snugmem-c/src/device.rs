@@ -5,6 +5,8 @@ use std::sync::Arc;
 use snugmem::cuda::CudaDevice;
 #[cfg(target_os = "linux")]
 use snugmem::host::HostDevice;
+#[cfg(target_os = "macos")]
+use snugmem::metal::MetalDevice;
 use snugmem::sim::SimDevice;
 use snugmem::vulkan::VulkanDevice;
 
@@ -27,6 +29,8 @@ pub(crate) enum Driver {
     Sim(SimDevice),
     Cuda(CudaDevice),
     Vulkan(VulkanDevice),
+    #[cfg(target_os = "macos")]
+    Metal(MetalDevice),
 }
 
 impl Device {
@@ -51,7 +55,7 @@ pub enum Backend {
     Cuda = 2,
     /// A Vulkan device. Discrete GPUs have the lowest ordinals.
     Vulkan = 3,
-    /// A Metal device. It needs macOS.
+    /// The system's default Metal GPU. It needs macOS, and has only the ordinal 0.
     Metal = 4,
 }
 
@@ -63,15 +67,17 @@ impl Backend {
     }
 
     fn open(self, ordinal: usize) -> Outcome<Driver> {
-        let unavailable = |message| Err(Failure::new(Status::Unavailable, message));
         Ok(match self {
             #[cfg(target_os = "linux")]
             Self::Host if ordinal == 0 => Driver::Host(HostDevice::new()?),
-            #[cfg(target_os = "linux")]
-            Self::Host => return unavailable(format!("there is no host device {ordinal}")),
             Self::Cuda => Driver::Cuda(CudaDevice::open(ordinal)?),
             Self::Vulkan => Driver::Vulkan(VulkanDevice::open(ordinal)?),
-            _ => return unavailable(format!("this platform has no {self:?} device")),
+            #[cfg(target_os = "macos")]
+            Self::Metal if ordinal == 0 => Driver::Metal(MetalDevice::system()?),
+            _ => {
+                let message = format!("this platform has no {self:?} device {ordinal}");
+                return Err(Failure::new(Status::Unavailable, message));
+            }
         })
     }
 }

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use snugmem::cuda::{
     CudaDeviceMemoryResource, CudaManagedMemoryResource, CudaPinnedMemoryResource,
 };
+#[cfg(target_os = "macos")]
+use snugmem::metal::MetalMemoryResource;
 use snugmem::vulkan::VulkanMemoryResource;
 use snugmem::{
     AnyMemoryResource, CpuMemoryResource, DeviceLocal, HostVisible, MemoryResource,
@@ -113,6 +115,14 @@ impl Memory {
             }
             (Driver::Vulkan(vulkan), Self::HostVisible) => {
                 Resource::plain(VulkanMemoryResource::<HostVisible>::new(vulkan)?, on)
+            }
+            #[cfg(target_os = "macos")]
+            (Driver::Metal(metal), Self::DeviceLocal) => {
+                Resource::plain(MetalMemoryResource::<DeviceLocal>::new(metal), on)
+            }
+            #[cfg(target_os = "macos")]
+            (Driver::Metal(metal), Self::HostVisible) => {
+                Resource::plain(MetalMemoryResource::<HostVisible>::new(metal), on)
             }
             _ => return Err(self.unsupported()),
         })

@@ -1,0 +1,1 @@
+"""Tests of snugmem under PyTorch and CuPy, on an NVIDIA GPU."""

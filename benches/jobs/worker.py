@@ -1,0 +1,79 @@
+"""The process in which jobs run. It takes orders on stdin and answers in lines of JSON."""
+
+import contextlib
+import gc
+import importlib
+import io
+import json
+import os
+import sys
+from typing import Any
+
+import torch
+
+workloads: Any = importlib.import_module("workloads")
+
+# What the jobs print goes to stderr, where it cannot pass for an answer.
+answers = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)
+
+
+def answer(**fields: object) -> None:
+    print(json.dumps(fields), file=answers, flush=True)
+
+
+def peaks() -> dict[str, int]:
+    stats = torch.cuda.memory_stats()
+    return {
+        "requested": stats["requested_bytes.all.peak"],
+        "reserved": stats["reserved_bytes.all.peak"],
+    }
+
+
+def time_passes() -> None:
+    """Run one pass of each job named on stdin, and hold no memory in between."""
+    torch.cuda.synchronize()  # Starts CUDA, without which the peaks cannot be reset.
+    answer(jobs=list(workloads.JOBS), backend=torch.cuda.get_allocator_backend())
+    for line in sys.stdin:
+        torch.cuda.reset_peak_memory_stats()
+        try:
+            result = {"seconds": workloads.run(line.strip()), **peaks()}
+        except torch.OutOfMemoryError as error:
+            result = {"out_of_memory": str(error)}
+        gc.collect()
+        # cuBLAS keeps a workspace for each stream, which would count towards the next job's peak.
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+        answer(**result)
+
+
+def pause() -> None:
+    answer(backend=torch.cuda.get_allocator_backend())
+    if not sys.stdin.readline():
+        sys.exit("the driver has gone")
+
+
+def run_with_pauses() -> None:
+    """Run the command `workloads.py`, pausing before its warm-up and before its ballast."""
+    leave_free = workloads.leave_free
+
+    def pause_then_leave_free(gib: float) -> None:
+        pause()
+        leave_free(gib)
+
+    workloads.leave_free = pause_then_leave_free
+    pause()
+    try:
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            workloads.main()
+    except torch.OutOfMemoryError as error:
+        answer(out_of_memory=str(error))
+    else:
+        answer(seconds=json.loads(output.getvalue().splitlines()[-1])["seconds"], **peaks())
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        run_with_pauses()
+    else:
+        time_passes()

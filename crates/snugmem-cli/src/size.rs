@@ -5,24 +5,36 @@ const BINARY_UNITS: [&str; 5] = ["KiB", "MiB", "GiB", "TiB", "PiB"];
 /// Digits after the point that can be worth a byte, with room to spare.
 const MOST_DECIMALS: usize = 18;
 
+/// Why a text is not a size.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum SizeError {
+#[non_exhaustive]
+pub enum SizeError {
+    /// It does not begin with a number.
     #[error("expected a size such as 16GiB, \"16 GB\", 1.5g or a byte count")]
     NotANumber,
+    /// It is negative.
     #[error("a size cannot be negative")]
     Negative,
+    /// It has a comma.
     #[error("a comma is ambiguous: use a point for decimals, and nothing between thousands")]
     Comma,
+    /// Its unit is unknown.
     #[error("unknown unit {0:?}: use k, m, g or t, alone or followed by iB or B")]
     Unit(String),
+    /// It is a fraction with no unit.
     #[error("a byte count must be whole: is the unit missing?")]
     PartOfAByte,
+    /// It does not fit 64 bits.
     #[error("the size is too large for 64 bits")]
     Overflow,
 }
 
 /// Reads a size exactly, and rounds it down to whole bytes.
-pub(crate) fn parse(text: &str) -> Result<u64, SizeError> {
+///
+/// # Errors
+///
+/// If the text is not a byte count, or a number and a unit.
+pub fn parse(text: &str) -> Result<u64, SizeError> {
     let text = text.trim();
     if text.starts_with('-') {
         return Err(SizeError::Negative);
@@ -66,7 +78,7 @@ fn unit_bytes(unit: &str) -> Option<u128> {
 }
 
 /// Writes a size in the largest binary unit that it fills.
-pub(crate) fn show(bytes: u64) -> String {
+pub fn show(bytes: u64) -> String {
     let power = (bytes.max(1).ilog(1024) as usize).min(BINARY_UNITS.len());
     match power.checked_sub(1) {
         None => format!("{bytes} B"),

@@ -1,0 +1,95 @@
+//! The `snugmem` command as a library, so that the Python package can carry it too.
+
+#![forbid(unsafe_code)]
+
+mod args;
+mod size;
+mod text;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use clap::{CommandFactory, FromArgMatches};
+use snugmem_trace::{Replay, ReplayError, Trace, TraceError};
+
+use args::{Command, ReplayArgs};
+pub use size::{SizeError, parse as parse_size, show as show_size};
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error(transparent)]
+    BadTrace(#[from] TraceError),
+    #[error(transparent)]
+    Replay(#[from] ReplayError),
+    #[error("cannot write the output: {0}")]
+    Output(#[from] io::Error),
+}
+
+/// Runs the command, and returns its exit status. `args` begins with the program's name.
+///
+/// `callers_own` names and describes the subcommands that the caller has handled itself, for the
+/// help to list.
+pub fn run(
+    args: impl IntoIterator<Item = OsString>,
+    callers_own: &[(&'static str, &'static str)],
+) -> u8 {
+    let listed = callers_own
+        .iter()
+        .map(|&(name, about)| clap::Command::new(name).about(about));
+    let parsed = Command::command()
+        .subcommands(listed)
+        .try_get_matches_from(args)
+        .and_then(|matches| Command::from_arg_matches(&matches));
+    match parsed {
+        Ok(command) => execute(command),
+        Err(error) => {
+            // Help and the version arrive here too. A closed pipe is no reason to fail them.
+            let _ = error.print();
+            if error.use_stderr() { 2 } else { 0 }
+        }
+    }
+}
+
+fn execute(command: Command) -> u8 {
+    let outcome = match command {
+        Command::Replay(args) => replay(args),
+        Command::Devices => text::devices(&mut io::stdout()).map_err(Error::from),
+    };
+    match outcome {
+        Ok(()) => 0,
+        Err(Error::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => 0,
+        Err(error) => {
+            // If this fails too, the exit status is all that is left to say it with.
+            let _ = writeln!(io::stderr(), "error: {error}");
+            match error {
+                Error::Replay(error) if error.is_bad_usage() => 2,
+                Error::Replay(_) | Error::Output(_) => 1,
+                Error::BadTrace(_) => 2,
+            }
+        }
+    }
+}
+
+fn replay(args: ReplayArgs) -> Result<(), Error> {
+    let trace = Trace::open(&args.trace)?;
+    let mut replay = Replay::new()
+        .device(args.device)
+        .relocation(!args.no_relocation)
+        .verify(args.verify);
+    if let Some(pool) = args.pool {
+        replay = replay.pool(pool);
+    }
+    if let Some(bytes) = args.limit {
+        replay = replay.limit(bytes);
+    }
+    let report = replay.run(&trace)?;
+
+    let mut out = io::stdout().lock();
+    if args.json {
+        serde_json::to_writer(&mut out, &report).map_err(io::Error::from)?;
+        writeln!(out)?;
+    } else {
+        text::report(&mut out, &report)?;
+    }
+    Ok(())
+}

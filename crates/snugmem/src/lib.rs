@@ -67,6 +67,8 @@ mod storage;
 
 pub use backend::*;
 pub use face::*;
+#[cfg(feature = "std")]
+pub use pool::Extent;
 pub use pool::{
     Chunked, Compaction, Config, Error, MemoryLock, OutOfMemory, Paged, Request, Stats, Strategy,
 };

@@ -34,6 +34,13 @@ pub enum Error {
         /// The address given.
         address: u64,
     },
+    /// A block cannot be placed at the address asked for.
+    #[error("the address {address:#x} is in use, has no memory behind it, or is not the arena's")]
+    #[non_exhaustive]
+    AddressUnavailable {
+        /// The address given.
+        address: u64,
+    },
     /// The resource has no such live allocation.
     #[error("the resource has no such allocation: it is foreign or already freed")]
     UnknownAllocation,

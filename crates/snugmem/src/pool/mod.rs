@@ -26,6 +26,8 @@ pub(crate) use ledger::{BlockId, Home, Ledger, Patience, Wait};
 pub use lock::MemoryLock;
 #[cfg(feature = "std")]
 pub(crate) use paged::ArenaId;
+#[cfg(feature = "std")]
+pub use paged::Extent;
 pub use paged::Paged;
 pub use request::Request;
 pub use stats::Stats;

@@ -64,6 +64,15 @@ pub trait VirtualMemory: ComputeStorage {
     /// When no page of this size is mapped there, or the driver refuses.
     fn unmap(&mut self, range: &mut Self::Range, offset: u64, size: u64) -> Result<(), IoError>;
 
+    /// Lets the device numbered `peer` read and write whatever is mapped in `range`, now or later.
+    ///
+    /// # Errors
+    ///
+    /// When the two devices cannot reach each other. Some mappings may have been opened even so.
+    fn grant_access(&mut self, _range: &mut Self::Range, _peer: usize) -> Result<(), IoError> {
+        Err(IoError::Unsupported("access from other devices"))
+    }
+
     /// Gives back the memory of a page that is mapped nowhere. The page is useless afterwards.
     ///
     /// # Errors

@@ -11,6 +11,8 @@ mod heap;
 mod pages;
 mod properties;
 mod resource;
+#[cfg(target_os = "linux")]
+mod sharing;
 mod source;
 mod streams;
 mod typed;

@@ -3,10 +3,14 @@
 use alloc::collections::BTreeMap;
 use alloc::format;
 use alloc::sync::Arc;
+use alloc::vec::Vec;
 
+use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUresult};
 
-use super::error::{check, check_allocation, refusal};
+use super::context::Entered;
+use super::error::{check, check_allocation, failure, refusal};
+use super::properties::access;
 use super::{CudaDevice, Shared};
 use crate::{AddressRange, IoError, StorageId, VirtualMemory};
 
@@ -19,6 +23,8 @@ pub struct CudaRange {
     size: u64,
     /// By offset. As in the driver, a mapping keeps its page's memory.
     mappings: BTreeMap<u64, Arc<Physical>>,
+    /// The devices that reach every mapping, this one first.
+    devices: Vec<sys::CUdevice>,
 }
 
 impl CudaRange {
@@ -110,6 +116,20 @@ impl CudaDevice {
         usize::try_from(size).map_err(|_| IoError::OutOfMemory { size })
     }
 
+    /// Takes over a reference to physical memory.
+    pub(super) fn adopt_page(
+        &self,
+        handle: sys::CUmemGenericAllocationHandle,
+        size: u64,
+    ) -> CudaPage {
+        self.shared.memory().usage.count_allocation(size);
+        CudaPage(Arc::new(Physical {
+            shared: Arc::clone(&self.shared),
+            handle: Some(handle),
+            size,
+        }))
+    }
+
     fn check_owns(&self, owner: &Arc<Shared>) -> Result<(), IoError> {
         if Arc::ptr_eq(&self.shared, owner) {
             Ok(())
@@ -117,6 +137,20 @@ impl CudaDevice {
             Err(refusal("the range or page belongs to another device"))
         }
     }
+}
+
+/// Lets `devices` read and write one mapping.
+fn open_to(
+    devices: &[sys::CUdevice],
+    address: u64,
+    size: u64,
+    _: &Entered<'_>,
+) -> Result<(), IoError> {
+    let access: Vec<_> = devices.iter().copied().map(access).collect();
+    // SAFETY: the pointer is to that many descriptions, and the driver checks the addresses.
+    let status =
+        unsafe { sys::cuMemSetAccess(address, size as usize, access.as_ptr(), access.len()) };
+    check_allocation("cuMemSetAccess", size, status)
 }
 
 impl VirtualMemory for CudaDevice {
@@ -144,6 +178,7 @@ impl VirtualMemory for CudaDevice {
             address,
             size,
             mappings: BTreeMap::new(),
+            devices: alloc::vec![self.shared.properties.device],
         })
     }
 
@@ -159,12 +194,7 @@ impl VirtualMemory for CudaDevice {
         check_allocation("cuMemCreate", size, unsafe {
             sys::cuMemCreate(&mut handle, bytes, &properties.page(), 0)
         })?;
-        self.shared.memory().usage.count_allocation(size);
-        Ok(CudaPage(Arc::new(Physical {
-            shared: Arc::clone(&self.shared),
-            handle: Some(handle),
-            size,
-        })))
+        Ok(self.adopt_page(handle, size))
     }
 
     fn map(&mut self, range: &mut CudaRange, offset: u64, page: &CudaPage) -> Result<(), IoError> {
@@ -177,15 +207,12 @@ impl VirtualMemory for CudaDevice {
             )));
         }
         let (address, bytes) = (range.address + offset, size as usize);
-        let _entered = self.shared.context.enter()?;
+        let entered = self.shared.context.enter()?;
         // SAFETY: the addresses are vacant and the range's own, and the page is alive.
         check_allocation("cuMemMap", size, unsafe {
             sys::cuMemMap(address, bytes, 0, handle, 0)
         })?;
-        let access = self.shared.properties.access();
-        // SAFETY: the addresses were just mapped, and the pointer is to one description.
-        let status = unsafe { sys::cuMemSetAccess(address, bytes, &access, 1) };
-        if let Err(error) = check_allocation("cuMemSetAccess", size, status) {
+        if let Err(error) = open_to(&range.devices, address, size, &entered) {
             // SAFETY: this undoes exactly the mapping above, which nothing has used.
             unsafe { sys::cuMemUnmap(address, bytes) };
             return Err(error);
@@ -210,6 +237,20 @@ impl VirtualMemory for CudaDevice {
         drop(entered);
         range.mappings.remove(&offset);
         self.shared.memory().usage.unmaps += 1;
+        Ok(())
+    }
+
+    fn grant_access(&mut self, range: &mut CudaRange, peer: usize) -> Result<(), IoError> {
+        self.check_owns(&range.shared)?;
+        let entered = self.shared.context.enter()?;
+        let peer = result::device::get(i32::try_from(peer).unwrap_or(i32::MAX))
+            .map_err(|error| failure("cuDeviceGet", error.0))?;
+        if !range.devices.contains(&peer) {
+            for (offset, page) in &range.mappings {
+                open_to(&[peer], range.address + offset, page.size, &entered)?;
+            }
+            range.devices.push(peer);
+        }
         Ok(())
     }
 

@@ -24,7 +24,9 @@ pub(super) struct Properties {
     pub has_concurrent_managed_access: bool,
     /// Whether kernels reach pinned memory, at the address that the host uses.
     pub has_unified_addressing: bool,
-    device: sys::CUdevice,
+    /// Whether pages are made so that they can be exported as file descriptors.
+    pub can_export: bool,
+    pub device: sys::CUdevice,
     /// Whether pages are made so that a network card can reach them.
     rdma: bool,
 }
@@ -48,6 +50,7 @@ impl Properties {
             has_unified_addressing: has(Attribute::CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING)
                 && has(Attribute::CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY),
             device,
+            can_export: false,
             rdma: false,
         };
         if properties.has_virtual_memory {
@@ -56,6 +59,9 @@ impl Properties {
                 has(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
             // Some systems, such as WSL2, advertise the flag and then refuse it.
             properties.rdma = properties.rdma && properties.can_create_pages();
+            properties.can_export = cfg!(target_os = "linux")
+                && has(Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
+            properties.can_export = properties.can_export && properties.can_create_pages();
         }
         Ok(properties)
     }
@@ -65,27 +71,13 @@ impl Properties {
         // SAFETY: zero is a valid value of every field, and the default of those not set below.
         let mut page: sys::CUmemAllocationProp = unsafe { mem::zeroed() };
         page.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-        page.location = self.location();
+        page.location = location(self.device);
+        if self.can_export {
+            page.requestedHandleTypes =
+                sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+        }
         page.allocFlags.gpuDirectRDMACapable = self.rdma.into();
         page
-    }
-
-    /// The access that a mapping gets.
-    pub fn access(&self) -> sys::CUmemAccessDesc {
-        sys::CUmemAccessDesc {
-            location: self.location(),
-            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-        }
-    }
-
-    fn location(&self) -> sys::CUmemLocation {
-        /// The layout of `CUmemLocation`, whose second field has another name from CUDA 13.2 on.
-        #[repr(C)]
-        struct Location(sys::CUmemLocationType, c_int);
-
-        let kind = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
-        // SAFETY: the two types have the same fields in every version of the bindings.
-        unsafe { mem::transmute(Location(kind, self.device)) }
     }
 
     fn query_granularity(&self) -> Result<u64, IoError> {
@@ -111,6 +103,24 @@ impl Properties {
         }
         status == CUresult::CUDA_ERROR_OUT_OF_MEMORY
     }
+}
+
+/// The access to a mapping that `device` gets.
+pub(super) fn access(device: sys::CUdevice) -> sys::CUmemAccessDesc {
+    sys::CUmemAccessDesc {
+        location: location(device),
+        flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+    }
+}
+
+fn location(device: sys::CUdevice) -> sys::CUmemLocation {
+    /// The layout of `CUmemLocation`, whose second field has another name from CUDA 13.2 on.
+    #[repr(C)]
+    struct Location(sys::CUmemLocationType, c_int);
+
+    let kind = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+    // SAFETY: the two types have the same fields in every version of the bindings.
+    unsafe { mem::transmute(Location(kind, device)) }
 }
 
 /// The device's bytes, as the driver counts them over all processes.

@@ -116,7 +116,8 @@ impl CudaDevice {
     ///
     /// # Safety
     ///
-    /// `stream` must be null or a stream of this device's context, and not the per-thread handle.
+    /// `stream` must be null or a stream of this device's context. The per-thread handle may be
+    /// added only while no other thread uses the device's fences on it.
     /// It must stay alive until it is [removed](Self::remove_stream), or the device is last used.
     pub unsafe fn add_raw_stream(&self, stream: CUstream) -> Stream {
         self.shared.streams().add(stream, None)

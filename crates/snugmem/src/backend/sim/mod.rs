@@ -78,6 +78,14 @@ impl SimDevice {
         self.state().usage
     }
 
+    /// Whether the device numbered `peer` has been granted access to `address`.
+    pub fn is_open_to(&self, peer: usize, address: u64) -> bool {
+        self.state()
+            .grants
+            .iter()
+            .any(|(range, to)| *to == peer && range.contains(&address))
+    }
+
     /// Sets how much of the capacity something else has taken.
     pub fn set_foreign_bytes(&self, bytes: u64) {
         self.state().foreign_bytes = bytes;

@@ -34,6 +34,7 @@ impl Drop for SimRange {
             let _ = state.watch(|state| state.memory.check_unmap(address, size, &state.streams));
             state.unmap(address, size);
         }
+        state.grants.retain(|(granted, _)| *granted != addresses);
         state.spans.remove_range(self.id);
         state.addresses.give_back(self.address, self.size);
         state.ranges -= 1;
@@ -97,6 +98,16 @@ impl VirtualMemory for SimDevice {
             let address = state.slot_address(range, offset, size)?;
             state.memory.check_unmap(address, size, &state.streams)?;
             state.unmap(address, size);
+            Ok(())
+        })
+    }
+
+    fn grant_access(&mut self, range: &mut SimRange, peer: usize) -> Result<(), IoError> {
+        self.state().call(|state| {
+            state.slot_address(range, 0, range.size)?;
+            state
+                .grants
+                .push((range.address..range.address + range.size, peer));
             Ok(())
         })
     }

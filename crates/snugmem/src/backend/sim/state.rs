@@ -3,6 +3,7 @@
 use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::ops::Range;
 use core::time::Duration;
 
 use super::Violation;
@@ -32,6 +33,8 @@ pub(super) struct State {
     /// The sizes of the buffers that were given back, and are held until the next flush.
     pub(super) unflushed: Vec<u64>,
     pub(super) ranges: usize,
+    /// The ranges that other devices may reach, and by whom.
+    pub(super) grants: Vec<(Range<u64>, usize)>,
     /// Every fence has a clone of this, which is how they are counted.
     pub(super) fence_token: Arc<()>,
     pub(super) calls: u64,

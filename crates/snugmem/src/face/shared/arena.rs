@@ -1,9 +1,10 @@
 //! A part of a paged pool whose blocks keep to themselves.
 
 use std::fmt;
+use std::vec::Vec;
 
 use super::{Block, PagedPool};
-use crate::pool::{ArenaId, Error, Paged, Request};
+use crate::pool::{ArenaId, Error, Extent, Paged, Request};
 use crate::storage::VirtualMemory;
 
 /// Addresses of its own within a [`PagedPool`], made by [`arena`](super::Pool::arena).
@@ -43,6 +44,24 @@ impl<D: VirtualMemory> Arena<D> {
             .allocate_address(&request.into(), |engine, request| {
                 engine.allocate_in(self.id, request)
             })
+    }
+
+    /// As [`allocate_raw`](Self::allocate_raw), at an address that an earlier block of this size
+    /// had. In a frozen arena the contents are as that block left them, unless they were reused.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::AddressUnavailable`] when the addresses are in use or pending, or lost their memory.
+    pub fn allocate_raw_at(&self, address: u64, request: impl Into<Request>) -> Result<u64, Error> {
+        self.pool
+            .allocate_address(&request.into(), |engine, request| {
+                engine.allocate_at(self.id, address, request)
+            })
+    }
+
+    /// The arena's addresses that have memory behind them now, in order.
+    pub fn extents(&self) -> Vec<Extent> {
+        self.pool.lock().engine.extents(Some(self.id))
     }
 
     /// From now on, every address that a block of this arena has keeps its memory, even after the

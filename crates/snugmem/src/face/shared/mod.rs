@@ -6,6 +6,7 @@ mod lend;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::vec::Vec;
 
 pub use arena::Arena;
 pub use block::Block;
@@ -14,8 +15,8 @@ use rustc_hash::FxBuildHasher;
 
 use super::resource::{ResourceId, Table};
 use crate::pool::{
-    BlockId, Chunked, Config, Engine, Error, Grant, Moves, Paged, Patience, Refusal, Request,
-    Stats, Strategy, Terms, Wait,
+    BlockId, Chunked, Config, Engine, Error, Extent, Grant, Moves, Paged, Patience, Refusal,
+    Request, Stats, Strategy, Terms, Wait,
 };
 use crate::storage::{ComputeStorage, IoError, Stream, VirtualMemory};
 
@@ -199,6 +200,31 @@ impl<D: VirtualMemory> Pool<Paged<D>> {
     /// When a setting makes no sense, or the device has no fences.
     pub fn with_config(device: D, config: Config) -> Result<Self, Error> {
         Paged::new(device, &config).map(Self::over)
+    }
+
+    /// Changes the most bytes that the pool may hold, and gives back idle memory above that.
+    ///
+    /// Live blocks stay, so the pool may hold more until they are freed and it is trimmed.
+    ///
+    /// # Errors
+    ///
+    /// When the driver fails to take memory back. The limit has changed even so.
+    pub fn set_limit(&self, bytes: u64) -> Result<(), Error> {
+        self.lock().engine.set_limit(bytes)
+    }
+
+    /// Lets the device numbered `peer` read and write all the pool's memory, now and later.
+    ///
+    /// # Errors
+    ///
+    /// When the two devices cannot reach each other.
+    pub fn grant_access(&self, peer: usize) -> Result<(), Error> {
+        self.lock().engine.grant_access(peer)
+    }
+
+    /// The addresses that have memory behind them now, those of arenas too, in order.
+    pub fn extents(&self) -> Vec<Extent> {
+        self.lock().engine.extents(None)
     }
 
     /// Opens a new arena in this pool.

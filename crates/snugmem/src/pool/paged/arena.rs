@@ -7,10 +7,11 @@ use super::{Paged, Want};
 use crate::pool::{Error, Refusal, Request};
 use crate::storage::{IoError, VirtualMemory};
 
-/// How many times the limit a range is. Holes cost only addresses, so there must be plenty; but a
-/// process has about 128 TiB of them, and may have hundreds of arenas.
-const MAIN_RANGE_FACTOR: u64 = 16;
-const OTHER_RANGE_FACTOR: u64 = 3;
+/// The size of the range for small blocks and of that for large ones, in quarters of the device.
+/// Holes cost only addresses, so there must be plenty; but a process has about 128 TiB of them,
+/// and may have hundreds of arenas.
+const MAIN_RANGE_QUARTERS: [u64; 2] = [16, 64];
+const OTHER_RANGE_QUARTERS: [u64; 2] = [4, 8];
 const SMALLEST_RANGE: u64 = 4 << 30;
 const LARGEST_RANGE: u64 = 16 << 40;
 
@@ -120,15 +121,14 @@ impl<D: VirtualMemory> Paged<D> {
             return Ok(());
         };
 
-        let factor = if want.arena == ArenaId::MAIN {
-            MAIN_RANGE_FACTOR
+        let quarters = if want.arena == ArenaId::MAIN {
+            MAIN_RANGE_QUARTERS
         } else {
-            OTHER_RANGE_FACTOR
+            OTHER_RANGE_QUARTERS
         };
-        let mut bytes = self
-            .ledger
-            .limit
-            .saturating_mul(factor)
+        let capacity = self.device.total_memory().unwrap_or(u64::MAX);
+        let mut bytes = (capacity / 4)
+            .saturating_mul(quarters[want.tier])
             .clamp(SMALLEST_RANGE, LARGEST_RANGE);
         let mut space = loop {
             let size = bytes.next_multiple_of(tier.page_size) + tier.page_size;
@@ -143,6 +143,9 @@ impl<D: VirtualMemory> Paged<D> {
                 Err(error) => return Err(error.into()),
             }
         };
+        for &peer in &self.peers {
+            self.device.grant_access(&mut space.range, peer)?;
+        }
         space.is_frozen = self.arenas.states[want.arena.index()].is_frozen;
         *slot = Some(space);
         Ok(())

@@ -50,6 +50,19 @@ impl Bits {
         })
     }
 
+    /// The runs of slots in the set, lowest first.
+    #[cfg(feature = "std")]
+    pub(super) fn runs(&self) -> impl Iterator<Item = Range<usize>> {
+        let (end, mut start) = (self.0.len() * 64, 0);
+        let gaps = (end > 0)
+            .then(|| self.missing(0..end))
+            .into_iter()
+            .flatten();
+        gaps.chain([end])
+            .map(move |gap| core::mem::replace(&mut start, gap + 1)..gap)
+            .filter(|run| !run.is_empty())
+    }
+
     /// The slots of this set that are not in `other`, highest first.
     pub(super) fn without<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = usize> {
         iter::zip(&self.0, &other.0)

@@ -8,6 +8,8 @@
 
 mod arena;
 mod bits;
+#[cfg(feature = "std")]
+mod layout;
 mod pages;
 mod plan;
 mod slots;
@@ -19,6 +21,8 @@ use core::fmt;
 
 pub(crate) use arena::ArenaId;
 use arena::Arenas;
+#[cfg(feature = "std")]
+pub use layout::Extent;
 use pages::{SlotId, Tier};
 use plan::{Place, Plan};
 
@@ -46,6 +50,8 @@ pub struct Paged<D: VirtualMemory> {
     arenas: Arenas,
     plan: Plan,
     unit: u64,
+    /// The other devices that may reach every range.
+    peers: Vec<usize>,
 }
 
 /// Where a block is.
@@ -98,6 +104,7 @@ impl<D: VirtualMemory> Paged<D> {
             tiers,
             arenas: Arenas::new(),
             plan: Plan::default(),
+            peers: Vec::new(),
             unit,
         })
     }
@@ -108,42 +115,53 @@ impl<D: VirtualMemory> Paged<D> {
         arena: ArenaId,
         request: &Request,
     ) -> Result<Grant, Refusal> {
+        let want = self.want(arena, request)?;
+        let space = self.tiers[want.tier]
+            .spaces
+            .get_mut(arena.index())
+            .and_then(Option::as_mut);
+        let span = match space.and_then(|space| space.take_backed(want.lane, want.size, want.align))
+        {
+            Some(span) => span,
+            None => self.place(request, &want)?,
+        };
+        Ok(self.grant(&want, request, span))
+    }
+
+    #[inline]
+    fn want(&mut self, arena: ArenaId, request: &Request) -> Result<Want, Error> {
         arena::check_fits_a_range(request)?;
         let size = request.room(self.unit)?;
         let lane = self
             .ledger
             .timeline
             .lane(request.stream, &mut self.device)?;
-        let tier = usize::from(size > SMALL_BLOCK);
-        let want = Want {
+        Ok(Want {
             size,
             align: request.align,
             lane,
-            tier,
+            tier: usize::from(size > SMALL_BLOCK),
             arena,
-        };
-        let space = self.tiers[tier]
-            .spaces
-            .get_mut(arena.index())
-            .and_then(Option::as_mut);
-        let span = match space.and_then(|space| space.take_backed(lane, size, want.align)) {
-            Some(span) => span,
-            None => self.place(request, &want)?,
-        };
+        })
+    }
+
+    /// Enters a block that has been placed in the books.
+    #[inline]
+    fn grant(&mut self, want: &Want, request: &Request, span: SpanId) -> Grant {
+        let Want {
+            tier, arena, lane, ..
+        } = *want;
         self.arenas.add_block(arena);
-        let id = self.ledger.add(
-            Home::Pooled(Site {
-                tier: tier as u8,
-                arena,
-                span,
-            }),
-            request.bytes,
-            lane,
-        );
-        Ok(Grant {
+        let home = Home::Pooled(Site {
+            tier: tier as u8,
+            arena,
+            span,
+        });
+        let id = self.ledger.add(home, request.bytes, lane);
+        Grant {
             id,
             address: self.tiers[tier].space(arena).placement[span].offset,
-        })
+        }
     }
 
     /// The order is: memory that is ready, memory whose fence turns out to have passed, growth.

@@ -92,6 +92,26 @@ impl<R: AddressRange> Space<R> {
         self.placement.take(hole, start, size)
     }
 
+    /// Takes the given addresses, if they are backed and the lane of `now` may have them.
+    #[cfg(feature = "std")]
+    pub(super) fn take_at(&mut self, start: u64, size: u64, now: Mark) -> Option<SpanId> {
+        let placement = &self.placement;
+        let mut downwards =
+            core::iter::successors(Some(self.frontier), |&span| placement.below(span));
+        let first = downwards.find(|&span| placement[span].offset <= start)?;
+        let end = start.checked_add(size)?;
+        let is_free = placement
+            .region(first)
+            .take_while(|&span| placement[span].offset < end)
+            .all(|span| placement[span].is_free_for(now.lane));
+        if !is_free || !self.slots.backed.contains_all(self.run(start, size)) {
+            return None;
+        }
+        let hole = self.placement.remark(first, now);
+        self.slots.occupy(self.run(start, size));
+        Some(self.placement.take(hole, start, size))
+    }
+
     #[inline]
     pub(super) fn vacate(&mut self, span: SpanId, mark: Mark, timeline: &Timeline) {
         let run = self.run(self.placement[span].offset, self.placement[span].size);

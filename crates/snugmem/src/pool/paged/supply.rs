@@ -14,6 +14,8 @@ const TOLERATED_WASTE: u64 = 100;
 /// [`KEPT_BYTES`]. Otherwise two tiers would take the same memory from each other on every step.
 const KEPT_FRACTION: u64 = 256;
 const KEPT_BYTES: u64 = 8 << 20;
+/// Before this many pages are made, the driver is asked whether it has room.
+const PAGES_WORTH_ASKING: u64 = 32;
 
 impl<D: VirtualMemory> Paged<D> {
     /// Maps a page at every gap of the plan.
@@ -76,6 +78,10 @@ impl<D: VirtualMemory> Paged<D> {
     fn make_room(&mut self, want: &Want, bytes: u64) -> Result<(), Refusal> {
         let counts = self.ledger.counts;
         let over_limit = (counts.held_bytes + bytes).saturating_sub(self.ledger.limit);
+        // Making many pages only to give them all back would starve others for nothing.
+        let is_many = bytes / self.tiers[want.tier].page_size >= PAGES_WORTH_ASKING;
+        let available = is_many.then(|| self.device.available_memory()).flatten();
+        let over_limit = over_limit.max(bytes.saturating_sub(available.unwrap_or(u64::MAX)));
         if over_limit > 0 {
             self.shed_or_refuse(Some(want.tier), over_limit)?;
         }
@@ -111,7 +117,7 @@ impl<D: VirtualMemory> Paged<D> {
 
     /// Gives back about `bytes` from the tiers but `spared`, leaving each `kept` bytes idle.
     /// Returns how many bytes went back.
-    fn shed_others(
+    pub(super) fn shed_others(
         &mut self,
         spared: Option<usize>,
         bytes: u64,

@@ -1,0 +1,456 @@
+//! Allocating and freeing, on any device.
+//!
+//! The books are locked before a pool is, and never while a pool may wait.
+
+use std::fmt;
+use std::sync::{Mutex, MutexGuard, OnceLock};
+
+use snugmem::{Config, IoError, PagedPool, Request};
+
+use crate::books::{self, Block, Books, MOST_DEVICES};
+use crate::routed::Routed;
+use crate::streams::Streams;
+use crate::{
+    DeviceStats, Error, EventKind, Gpu, Observer, PoolId, RawStream, Shortage, Summary, lock,
+};
+
+type Open<G> = dyn Fn(usize) -> Result<G, IoError> + Send + Sync;
+
+/// A paged pool on each device, shared by every framework in the process.
+pub struct Allocator<G: Gpu> {
+    open: Box<Open<G>>,
+    /// Also held while a device is being opened.
+    config: Mutex<Config>,
+    devices: [OnceLock<Device<G>>; MOST_DEVICES],
+    books: Mutex<Books<G>>,
+}
+
+pub(crate) struct Device<G: Gpu> {
+    pub(crate) number: usize,
+    pub(crate) gpu: G,
+    pub(crate) pool: PagedPool<Routed<G>>,
+    pub(crate) streams: Streams<G>,
+}
+
+/// A block that was just allocated or freed, with its device's totals afterwards.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Allocated {
+    /// The block's address, which is 0 for zero bytes.
+    pub address: u64,
+    /// Its device's number.
+    pub device: usize,
+    /// Its size, rounded.
+    pub bytes: u64,
+    /// The rounded bytes of all that device's live blocks.
+    pub allocated_bytes: u64,
+    /// The bytes held on that device.
+    pub held_bytes: u64,
+}
+
+impl<G: Gpu> Allocator<G> {
+    /// An allocator that calls `open` at the first use of each device.
+    pub fn new(open: impl Fn(usize) -> Result<G, IoError> + Send + Sync + 'static) -> Self {
+        let devices = std::array::from_fn(|_| OnceLock::new());
+        Self {
+            open: Box::new(open),
+            config: Mutex::default(),
+            devices,
+            books: Mutex::new(Books::new()),
+        }
+    }
+
+    /// Sets the settings of the pools that are not yet open.
+    pub fn configure(&self, config: Config) {
+        *lock(&self.config) = config;
+    }
+
+    /// Allocates a block for work on `stream`, in a private pool if one is given.
+    ///
+    /// # Errors
+    ///
+    /// When there is no room, no such device or pool, or the driver fails.
+    #[inline]
+    pub fn allocate(
+        &self,
+        device: usize,
+        bytes: u64,
+        stream: RawStream,
+        pool: Option<PoolId>,
+    ) -> Result<Allocated, Error> {
+        if bytes == 0 {
+            return Ok(Allocated {
+                device,
+                ..Allocated::default()
+            });
+        }
+        let device = self.device(device)?;
+        let (address, pool) = device
+            .streams
+            .with(device.number, &device.gpu, stream, |name| {
+                let request = Request::new(bytes).stream(name);
+                match self.attempt(device, request, pool) {
+                    Err(Error::Pool(error)) if is_shortage(&error) => {
+                        self.recover(device, request, bytes, pool)
+                    }
+                    outcome => Ok((outcome?, pool)),
+                }
+            })?;
+        Ok(self.enter(device, address, bytes, stream, pool))
+    }
+
+    /// Frees a block. The address 0 is none.
+    ///
+    /// # Errors
+    ///
+    /// When no live block has this address.
+    #[inline]
+    pub fn free(&self, address: u64) -> Result<Allocated, Error> {
+        if address == 0 {
+            return Ok(Allocated::default());
+        }
+        let mut books = self.books();
+        let block = books.remove(address)?;
+        let freed = totals(&books, address, &block);
+        drop(books);
+        #[cfg(target_os = "linux")]
+        if block.is_shared {
+            crate::ipc::revoke(address);
+        }
+        let device = self.device(block.device)?;
+        device.streams.count_free();
+        device.pool.free_raw(address)?;
+        Ok(freed)
+    }
+
+    /// Says that work on `stream`, which is of the device numbered `owner`, uses a block too.
+    ///
+    /// # Errors
+    ///
+    /// When no live block has this address, or there is no such device.
+    pub fn record_use(&self, address: u64, owner: usize, stream: RawStream) -> Result<(), Error> {
+        if address == 0 {
+            return Ok(());
+        }
+        let block = *self.books().block(address)?;
+        let device = self.device(block.device)?;
+        let gpu = &self.device(owner)?.gpu;
+        device.streams.with(owner, gpu, stream, |name| {
+            device.pool.record_use_raw(address, name)
+        })?;
+        if (owner, stream.handle) != (block.device, block.stream) {
+            self.books().tell(
+                EventKind::Use,
+                address,
+                &Block {
+                    stream: stream.handle,
+                    ..block
+                },
+            );
+        }
+        Ok(())
+    }
+
+    /// Ends the promise that a kept stream stays alive.
+    pub fn release_stream(&self, device: usize, handle: u64) {
+        for user in self.opened() {
+            user.pool.poll();
+            user.streams.release(device, handle);
+        }
+    }
+
+    /// Gives all idle memory back, after waiting for the device unless a graph is being captured.
+    ///
+    /// # Errors
+    ///
+    /// When the driver fails.
+    pub fn empty_cache(&self) -> Result<(), Error> {
+        self.opened()
+            .filter(|device| device.pool.stats().held_bytes > 0)
+            .try_for_each(|device| {
+                self.reclaim(device)?;
+                let trimmed = device.pool.trim();
+                self.books().follow(device.number, &device.pool);
+                Ok(trimmed.map(drop)?)
+            })
+    }
+
+    /// Limits the pool to a fraction of its device.
+    ///
+    /// # Errors
+    ///
+    /// When the fraction is not from 0 to 1, there is no such device, or the driver fails.
+    pub fn set_fraction(&self, device: usize, fraction: f64) -> Result<(), Error> {
+        if !(0.0..=1.0).contains(&fraction) {
+            return Err(Error::BadFraction(fraction));
+        }
+        // A device is not opened for this: a job with one process for each GPU sets them all.
+        let _opening = lock(&self.config);
+        self.books().account(device)?.fraction = fraction;
+        if let Some(device) = self.devices[device].get() {
+            let limited = device.pool.set_limit(device.limit(fraction));
+            self.books().follow(device.number, &device.pool);
+            limited?;
+        }
+        Ok(())
+    }
+
+    /// The fraction of a device that the pool may hold.
+    ///
+    /// # Errors
+    ///
+    /// When there is no such device.
+    pub fn fraction(&self, device: usize) -> Result<f64, Error> {
+        Ok(self.books().account(device)?.fraction)
+    }
+
+    /// About the largest block that could be allocated now.
+    ///
+    /// # Errors
+    ///
+    /// When there is no such device.
+    pub fn room(&self, device: usize) -> Result<u64, Error> {
+        let (fraction, device) = (self.fraction(device)?, self.device(device)?);
+        let stats = device.pool.stats();
+        let most = stats
+            .held_bytes
+            .saturating_add(device.gpu.available_memory().unwrap_or(0));
+        Ok(most
+            .min(device.limit(fraction))
+            .saturating_sub(stats.live_bytes + stats.pending_bytes))
+    }
+
+    /// Lets the device numbered `peer` reach all the memory of `device`.
+    ///
+    /// # Errors
+    ///
+    /// When there is no such device, or the two cannot reach each other.
+    pub fn grant_access(&self, device: usize, peer: usize) -> Result<(), Error> {
+        Ok(self.device(device)?.pool.grant_access(peer)?)
+    }
+
+    /// A device's statistics, which are zero until it is used.
+    ///
+    /// # Errors
+    ///
+    /// When there is no such device.
+    pub fn stats(&self, device: usize) -> Result<DeviceStats, Error> {
+        Ok(self.books().account(device)?.stats)
+    }
+
+    /// Starts a device's peaks again from the present.
+    ///
+    /// # Errors
+    ///
+    /// When there is no such device.
+    pub fn reset_peaks(&self, device: usize) -> Result<(), Error> {
+        self.books()
+            .account(device)
+            .map(|account| account.stats.reset_peaks())
+    }
+
+    /// Starts a device's sums again from zero.
+    ///
+    /// # Errors
+    ///
+    /// When there is no such device.
+    pub fn reset_sums(&self, device: usize) -> Result<(), Error> {
+        self.books()
+            .account(device)
+            .map(|account| account.stats.reset_sums())
+    }
+
+    /// The figures of each device that has been used.
+    pub fn summaries(&self) -> Vec<Summary> {
+        let summary = |device: &Device<G>| {
+            let mut pool = device.pool.stats();
+            if pool.pending_bytes > 0 {
+                device.pool.poll();
+                pool = device.pool.stats();
+            }
+            let stats = self.books().accounts[device.number].stats;
+            Summary {
+                device: device.number,
+                live_bytes: pool.live_bytes,
+                pending_bytes: pool.pending_bytes,
+                held_bytes: pool.held_bytes,
+                peak_live_bytes: stats.requested_bytes[0].peak,
+                peak_held_bytes: stats.held_bytes[0].peak,
+                whole_peak_live_bytes: pool.peak_live_bytes,
+                whole_peak_held_bytes: pool.peak_held_bytes,
+                driver_time: device.gpu.driver_time(),
+            }
+        };
+        self.opened().map(summary).collect()
+    }
+
+    /// Tells `observer` of every allocation, use and free from now on.
+    pub fn observe(&self, observer: Observer) {
+        self.books().observers.push(observer);
+    }
+
+    /// Sets or removes the one observer that also hears which addresses are backed.
+    pub fn set_history(&self, history: Option<Observer>) {
+        let mut books = self.books();
+        for device in self.opened() {
+            books.accounts[device.number].backed = books::addresses(&device.pool.extents());
+        }
+        books.history = history;
+    }
+
+    #[inline]
+    fn attempt(
+        &self,
+        device: &Device<G>,
+        request: Request,
+        pool: Option<PoolId>,
+    ) -> Result<u64, Error> {
+        Ok(match pool {
+            None => device.pool.allocate_raw(request)?,
+            Some(pool) => self.arena(device.number, pool)?.allocate_raw(request)?,
+        })
+    }
+
+    /// Tries the memory that the pool cannot reach by itself: that of released private pools and
+    /// of borrowed streams, and then that of the private pools which offer theirs.
+    #[cold]
+    fn recover(
+        &self,
+        device: &Device<G>,
+        request: Request,
+        bytes: u64,
+        pool: Option<PoolId>,
+    ) -> Result<(u64, Option<PoolId>), Error> {
+        let (has_released, lenders) = self.books().accounts[device.number].reserves();
+        let retry = (has_released || device.streams.has_borrowed()) && self.reclaim(device)?;
+        let lenders = lenders.into_iter().filter(|_| pool.is_none()).map(Some);
+        self.books().accounts[device.number].stats.retries += 1;
+        for pool in retry.then_some(pool).into_iter().chain(lenders) {
+            match self.attempt(device, request, pool) {
+                Err(Error::Pool(error)) if is_shortage(&error) => {}
+                outcome => return Ok((outcome?, pool)),
+            }
+        }
+        let mut books = self.books();
+        books.follow(device.number, &device.pool);
+        let account = &mut books.accounts[device.number];
+        account.stats.failures += 1;
+        Err(Error::OutOfMemory(Box::new(Shortage {
+            device: device.number,
+            requested: bytes,
+            pool: device.pool.stats(),
+            total: device.limit(1.0),
+            free: device.gpu.available_memory().unwrap_or(0),
+            limit: device.limit(account.fraction),
+        })))
+    }
+
+    /// Waits for the device, and ends the private pools that were released before. That would
+    /// break a capture, so it does nothing while one may be under way, and returns false.
+    pub(crate) fn reclaim(&self, device: &Device<G>) -> Result<bool, Error> {
+        let Some(released) = self.books().accounts[device.number].released() else {
+            return Ok(false);
+        };
+        device.streams.synchronize()?;
+        self.books().accounts[device.number].end(&released);
+        device.pool.poll();
+        Ok(true)
+    }
+
+    /// Enters a new block in the books.
+    #[inline]
+    pub(crate) fn enter(
+        &self,
+        device: &Device<G>,
+        address: u64,
+        bytes: u64,
+        stream: RawStream,
+        pool: Option<PoolId>,
+    ) -> Allocated {
+        let block = Block {
+            device: device.number,
+            bytes,
+            stream: stream.handle,
+            pool,
+            is_shared: false,
+        };
+        let mut books = self.books();
+        books.follow(device.number, &device.pool);
+        books.add(address, block);
+        totals(&books, address, &block)
+    }
+
+    #[inline]
+    pub(crate) fn books(&self) -> MutexGuard<'_, Books<G>> {
+        lock(&self.books)
+    }
+
+    pub(crate) fn opened(&self) -> impl Iterator<Item = &Device<G>> {
+        self.devices.iter().filter_map(OnceLock::get)
+    }
+
+    #[inline]
+    pub(crate) fn device(&self, number: usize) -> Result<&Device<G>, Error> {
+        match self.devices.get(number).map(OnceLock::get) {
+            Some(Some(device)) => Ok(device),
+            Some(None) => self.open_device(number),
+            None => Err(Error::UnknownDevice(number)),
+        }
+    }
+
+    #[cold]
+    fn open_device(&self, number: usize) -> Result<&Device<G>, Error> {
+        let config = lock(&self.config);
+        if let Some(device) = self.devices[number].get() {
+            return Ok(device);
+        }
+        let gpu = (self.open)(number)?;
+        let streams = Streams::new(number, gpu.clone());
+        let routed = Routed {
+            gpu: gpu.clone(),
+            streams: streams.clone(),
+        };
+        let device = Device {
+            number,
+            gpu,
+            pool: PagedPool::with_config(routed, config.clone())?,
+            streams,
+        };
+        let fraction = self.fraction(number)?;
+        if fraction < 1.0 {
+            device.pool.set_limit(device.limit(fraction))?;
+        }
+        Ok(self.devices[number].get_or_init(|| device))
+    }
+}
+
+impl<G: Gpu> Device<G> {
+    fn limit(&self, fraction: f64) -> u64 {
+        self.gpu
+            .total_memory()
+            .map_or(u64::MAX, |total| (total as f64 * fraction) as u64)
+    }
+}
+
+/// A framework sees a block that could never fit as one more that does not.
+fn is_shortage(error: &snugmem::Error) -> bool {
+    error.is_out_of_memory() || matches!(error, snugmem::Error::TooLarge { .. })
+}
+
+#[inline]
+fn totals<G: Gpu>(books: &Books<G>, address: u64, block: &Block) -> Allocated {
+    let stats = &books.accounts[block.device].stats;
+    Allocated {
+        address,
+        device: block.device,
+        bytes: crate::stats::rounded(block.bytes),
+        allocated_bytes: stats.allocated_bytes[0].current,
+        held_bytes: stats.held_bytes[0].current,
+    }
+}
+
+impl<G: Gpu> fmt::Debug for Allocator<G> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Allocator").finish_non_exhaustive()
+    }
+}

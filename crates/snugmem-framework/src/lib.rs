@@ -1,0 +1,48 @@
+//! The allocator that snugmem gives to PyTorch and CuPy: a paged pool on each GPU, and what those
+//! frameworks expect round it.
+//!
+//! This crate serves snugmem's C ABI and its Python package. It has no stable interface of its own.
+
+#![doc(hidden)]
+
+mod allocator;
+mod books;
+mod error;
+mod event;
+mod gpu;
+#[cfg(target_os = "linux")]
+pub mod ipc;
+mod private;
+mod routed;
+mod snapshot;
+mod stats;
+mod streams;
+#[cfg(test)]
+mod tests;
+
+use std::sync::LazyLock;
+
+pub use allocator::{Allocated, Allocator};
+pub use error::{Error, Shortage};
+pub use event::{Event, EventKind, Observer};
+pub use gpu::Gpu;
+pub use private::PoolId;
+pub use snapshot::{LiveBlock, Segment};
+use snugmem::cuda::CudaDevice;
+pub use stats::{DeviceStats, Stat, Summary};
+pub use streams::RawStream;
+
+/// The process's allocator. It opens a GPU at the first use of that GPU, and never ends, so a
+/// tensor can be freed at any point of the exit.
+pub fn cuda() -> &'static Allocator<CudaDevice> {
+    static ALLOCATOR: LazyLock<Allocator<CudaDevice>> =
+        LazyLock::new(|| Allocator::new(CudaDevice::open));
+    &ALLOCATOR
+}
+
+/// Locks in spite of poison, because a free must go on working.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,68 @@
+//! A GPU whose fences are those of the framework's streams. All else is passed on.
+
+use snugmem::{ComputeStorage, IoError, StorageHandle, StorageId, StreamFences, VirtualMemory};
+
+use crate::Gpu;
+use crate::streams::Streams;
+
+#[derive(Debug)]
+pub(crate) struct Routed<G> {
+    pub(crate) gpu: G,
+    pub(crate) streams: Streams<G>,
+}
+
+impl<G: Gpu> ComputeStorage for Routed<G> {
+    type Resource = G::Resource;
+
+    fn fences(&mut self) -> Option<&mut dyn StreamFences> {
+        Some(&mut self.streams)
+    }
+    fn alignment(&self) -> usize {
+        self.gpu.alignment()
+    }
+    fn get(&mut self, handle: &StorageHandle) -> Self::Resource {
+        self.gpu.get(handle)
+    }
+    fn alloc(&mut self, size: u64) -> Result<StorageHandle, IoError> {
+        self.gpu.alloc(size)
+    }
+    fn dealloc(&mut self, id: StorageId) {
+        self.gpu.dealloc(id);
+    }
+    fn flush(&mut self) {
+        self.gpu.flush();
+    }
+    fn available_memory(&self) -> Option<u64> {
+        self.gpu.available_memory()
+    }
+    fn total_memory(&self) -> Option<u64> {
+        self.gpu.total_memory()
+    }
+}
+
+impl<G: Gpu> VirtualMemory for Routed<G> {
+    type Range = G::Range;
+    type Page = G::Page;
+
+    fn granularity(&self) -> u64 {
+        self.gpu.granularity()
+    }
+    fn reserve_range(&mut self, size: u64) -> Result<G::Range, IoError> {
+        self.gpu.reserve_range(size)
+    }
+    fn create_page(&mut self, size: u64) -> Result<G::Page, IoError> {
+        self.gpu.create_page(size)
+    }
+    fn map(&mut self, range: &mut G::Range, offset: u64, page: &G::Page) -> Result<(), IoError> {
+        self.gpu.map(range, offset, page)
+    }
+    fn unmap(&mut self, range: &mut G::Range, offset: u64, size: u64) -> Result<(), IoError> {
+        self.gpu.unmap(range, offset, size)
+    }
+    fn grant_access(&mut self, range: &mut G::Range, peer: usize) -> Result<(), IoError> {
+        self.gpu.grant_access(range, peer)
+    }
+    fn release_page(&mut self, page: &mut G::Page) -> Result<(), IoError> {
+        self.gpu.release_page(page)
+    }
+}

@@ -57,7 +57,7 @@ pub struct DeviceStats {
     pub pages: [Stat; 3],
     /// Their bytes.
     pub held_bytes: [Stat; 3],
-    /// Requests that were tried again after a wait for the whole device.
+    /// Requests that the pool alone could not serve.
     pub retries: u64,
     /// Requests that failed for lack of room.
     pub failures: u64,

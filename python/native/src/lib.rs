@@ -1,0 +1,88 @@
+//! `snugmem._native`: the process's allocator and the `snugmem` command, for Python.
+//!
+//! The library also exports the C ABI, which is how the PyTorch shim reaches the same allocator.
+//! Every call into the allocator lets go of the GIL, since it may wait for the GPU.
+
+mod block;
+mod recorder;
+mod trace_file;
+
+use std::ffi::OsString;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use snugmem::Config;
+use snugmem_c as _;
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::block::{Block, KeptStream, abandon_blocks, allocate};
+    #[pymodule_export]
+    use super::recorder::{finish_trace, start_trace};
+    #[pymodule_export]
+    use super::{Summary, command, configure, parse_size, show_size, summaries};
+
+    #[pymodule_export]
+    #[allow(non_upper_case_globals, reason = "it is Python's name")]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+}
+
+/// One GPU's figures.
+#[pyclass(frozen, get_all)]
+struct Summary {
+    device: usize,
+    live_bytes: u64,
+    pending_bytes: u64,
+    held_bytes: u64,
+    peak_live_bytes: u64,
+    peak_held_bytes: u64,
+    whole_peak_live_bytes: u64,
+    whole_peak_held_bytes: u64,
+    driver_ms: f64,
+}
+
+/// The figures of each GPU that has been used.
+#[pyfunction]
+fn summaries(py: Python<'_>) -> Vec<Summary> {
+    py.detach(|| snugmem_framework::cuda().summaries())
+        .into_iter()
+        .map(|gpu| Summary {
+            device: gpu.device,
+            live_bytes: gpu.live_bytes,
+            pending_bytes: gpu.pending_bytes,
+            held_bytes: gpu.held_bytes,
+            peak_live_bytes: gpu.peak_live_bytes,
+            peak_held_bytes: gpu.peak_held_bytes,
+            whole_peak_live_bytes: gpu.whole_peak_live_bytes,
+            whole_peak_held_bytes: gpu.whole_peak_held_bytes,
+            driver_ms: gpu.driver_time.as_secs_f64() * 1e3,
+        })
+        .collect()
+}
+
+/// Sets up the GPUs that have not been used yet.
+#[pyfunction]
+fn configure(py: Python<'_>, page_size: Option<u64>) {
+    let config = page_size.map_or_else(Config::new, |bytes| Config::new().page_size(bytes));
+    py.detach(|| snugmem_framework::cuda().configure(config));
+}
+
+/// Runs any subcommand but `run`, and returns the exit status.
+#[pyfunction]
+fn command(py: Python<'_>, args: Vec<OsString>) -> u8 {
+    let about = "Run a Python program with snugmem as the GPU allocator of PyTorch and CuPy";
+    py.detach(|| snugmem_cli::run(args, &[("run", about)]))
+}
+
+/// Reads a size such as `16GiB`.
+#[pyfunction]
+fn parse_size(text: &str) -> PyResult<u64> {
+    snugmem_cli::parse_size(text).map_err(|error| PyValueError::new_err(error.to_string()))
+}
+
+/// Writes a size in the largest binary unit that it fills.
+#[pyfunction]
+fn show_size(bytes: u64) -> String {
+    snugmem_cli::show_size(bytes)
+}

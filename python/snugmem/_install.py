@@ -1,0 +1,92 @@
+"""Puts snugmem in charge of this process's GPU memory, and of its children's."""
+
+import os
+import sys
+
+from snugmem import _cupy, _imports, _native, _reports, _settings, _torch
+from snugmem._messages import InstallError, say_once
+from snugmem._settings import Settings
+
+_STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_startup")
+
+_is_installed = False
+# What this process runs with, which it may have inherited before any call of `install`.
+_active: Settings | None = None
+
+
+def install(
+    *,
+    page_size: int | str | None = None,
+    summary: bool | None = None,
+    trace: str | os.PathLike[str] | None = None,
+) -> None:
+    """Makes PyTorch and CuPy take their GPU memory from snugmem, here and in child processes.
+
+    Call it before the first use of the GPU, before or after importing them. It imports neither,
+    and starts neither CUDA nor a thread. A second call does nothing.
+
+    A setting that is left out comes from the environment, as in `SNUGMEM_PAGE_SIZE`.
+
+    Args:
+        page_size: The size of the large pages, in bytes or as in `"8MiB"`: a multiple of 2 MiB.
+            Smaller pages waste less and cost more driver calls.
+        summary: Whether to print each GPU's peaks and driver time to standard error at exit.
+        trace: A file in which to record every allocation, for `snugmem replay`. It is gzipped
+            if its name ends in `.gz`. Other ranks, children and GPUs add a suffix to the name.
+
+    Raises:
+        InstallError: CUDA has started, or this PyTorch cannot be served.
+        ValueError: A setting is invalid.
+    """
+    global _is_installed
+    if _is_installed:
+        return
+    settings = _settings.resolve({"page_size": page_size, "summary": summary, "trace": trace})
+    if _active not in (None, settings) and _native.summaries():
+        raise InstallError(
+            "CUDA has started with other settings: "
+            "call snugmem.install() before the first use of the GPU"
+        )
+    check()
+    _activate(settings)
+    hand_down(settings)
+    _is_installed = True
+
+
+def inherit() -> None:
+    """Installs in a process that a job has started.
+
+    Many such processes never import PyTorch, so nothing is checked until this one does.
+    """
+    _activate(_settings.resolve({}))
+
+
+def check() -> None:
+    """Fails now if the later import of PyTorch would, and compiles the shim if it must."""
+    if sys.platform != "linux":
+        raise InstallError("snugmem serves PyTorch and CuPy on Linux only: run the job without it")
+    if torch := _imports.locate("torch"):
+        _torch.prepare(torch)
+    elif not _imports.locate("cupy"):
+        say_once(f"{sys.executable} has neither PyTorch nor CuPy, so there is nothing to manage")
+
+
+def hand_down(settings: Settings) -> None:
+    """Sets the environment so that every Python started from here calls `inherit`."""
+    _reports.claim(settings)
+    settings.export()
+    paths = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
+    others = [path for path in paths if path != _STARTUP_FOLDER]
+    os.environ["PYTHONPATH"] = os.pathsep.join([_STARTUP_FOLDER, *others])
+
+
+def _activate(settings: Settings) -> None:
+    global _active
+    if settings == _active:
+        return
+    _native.configure(settings.page_size)
+    if _active is None:
+        _imports.when_imported("torch", _torch.attach)
+        _imports.when_imported("cupy", _cupy.attach)
+    _reports.start(settings)
+    _active = settings

@@ -1,0 +1,1 @@
+../../../crates/snugmem-c/include/snugmem.h

@@ -1,0 +1,88 @@
+"""Installs the shim as PyTorch's CUDA allocator."""
+
+import os
+import re
+import sys
+from types import ModuleType
+
+from snugmem import _imports, _native
+from snugmem._messages import InstallError, say_once
+
+_CONF_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+_NO_CACHING = "PYTORCH_NO_CUDA_MEMORY_CACHING"
+
+_INSTALL_EARLIER = (
+    "call snugmem.install() before the first use of the GPU "
+    "(in a notebook, restart the kernel first), or start the job with `python -m snugmem run`"
+)
+_CUDA_BUILD = "install a CUDA build (see https://pytorch.org/get-started), or run without snugmem"
+
+_is_attached = False
+
+
+def prepare(init_file: str) -> str | None:
+    """The shim for the PyTorch with this `__init__.py`, or None if it needs none."""
+    # Every child process imports this module, and few need these.
+    from pathlib import Path
+
+    from snugmem._shim import cache
+    from snugmem._shim.torch_build import TorchBuild
+
+    build = TorchBuild.read(Path(init_file).parent)
+    if build.hip:
+        raise InstallError(
+            f"PyTorch {build.version} is a ROCm build, and snugmem serves only NVIDIA GPUs: "
+            f"{_CUDA_BUILD}"
+        )
+    if not build.cuda:
+        problem = f"PyTorch {build.version} is a CPU-only build"
+        if not _imports.locate("cupy"):
+            raise InstallError(f"{problem}: {_CUDA_BUILD}")
+        say_once(f"{problem}, so only CuPy is served; for PyTorch too, install a CUDA build")
+        return None
+    torch = sys.modules.get("torch")
+    if torch and not _is_attached and torch.cuda.is_initialized():
+        raise InstallError(f"PyTorch has already started CUDA: {_INSTALL_EARLIER}")
+    return str(cache.find_or_compile(build))
+
+
+def attach(torch: ModuleType) -> None:
+    """Takes over the allocator of a PyTorch that has been imported."""
+    global _is_attached
+    if not _is_attached and (shim := prepare(str(torch.__file__))):
+        _load(shim)
+        _is_attached = True
+        _report_unneeded_settings()
+
+
+def _load(shim: str) -> None:
+    import ctypes
+
+    try:
+        # The shim links to no copy of snugmem: it must share this one with CuPy and `stats`.
+        ctypes.CDLL(_native.__file__, mode=ctypes.RTLD_GLOBAL)
+        install = ctypes.CDLL(shim).snugmem_torch_install
+    except (OSError, AttributeError) as error:
+        raise InstallError(
+            f"the shim for PyTorch does not load ({error}): "
+            f"delete {shim}, and snugmem will compile one for this machine"
+        ) from None
+    install.restype = ctypes.c_char_p
+    if refusal := install():
+        raise InstallError(f"{refusal.decode()}: {_INSTALL_EARLIER}")
+
+
+def _report_unneeded_settings() -> None:
+    for variable in _CONF_VARIABLES:
+        # A list in brackets has colons and commas of its own.
+        entries = re.sub(r"\[.*?\]|\s", "", os.environ.get(variable, "")).split(",")
+        keys = dict.fromkeys(entry.partition(":")[0] for entry in entries if entry)
+        if unneeded := [key for key in keys if not _is_honoured(key)]:
+            say_once(f"not needed with snugmem, and ignored: {', '.join(unneeded)} in {variable}")
+    if os.environ.get(_NO_CACHING, "0") not in ("", "0"):
+        say_once(f"not needed with snugmem, and ignored: {_NO_CACHING}")
+
+
+def _is_honoured(key: str) -> bool:
+    """The shim reads the fraction, and pinned memory stays with PyTorch's host allocator."""
+    return key == "per_process_memory_fraction" or key.startswith("pinned_")

@@ -1,0 +1,62 @@
+"""The real shim against the real libc10 of each PyTorch that the release wheel was built for."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from snugmem._shim.compiler import READY_BUILT
+
+DOWNLOADS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "snugmem", "torch")
+RELEASES = sorted(shim.stem.removeprefix("torch-") for shim in READY_BUILT.glob("*.so"))
+
+# What `import torch` does that matters to the shim.
+TORCH = """
+import ctypes, pathlib, types
+here = pathlib.Path(__file__).parent
+ctypes.CDLL(next(here.parent.glob("nvidia/*/lib/libcudart.so*")), ctypes.RTLD_GLOBAL)
+ctypes.CDLL(here / "lib/libc10_cuda.so")
+cuda = types.SimpleNamespace(is_initialized=lambda: False)
+"""
+
+# Loading fails on any symbol that is unresolved.
+JOB = """
+import torch
+print(*{line.split()[-1] for line in open("/proc/self/maps") if "/torch-2." in line})
+"""
+
+
+@pytest.fixture(params=RELEASES or [None])
+def release(request, machine):
+    if request.param is None or not (DOWNLOADS / request.param).exists():
+        is_required = "shims" in os.environ.get("SNUGMEM_REQUIRE", "").split(",")
+        (pytest.fail if is_required else pytest.skip)(
+            "needs the wheel and the downloads of python/tools/build_wheel.py"
+        )
+    site = DOWNLOADS / request.param
+    machine.write(machine.site / "torch/__init__.py", TORCH)
+    shutil.copy(site / "torch/version.py", machine.site / "torch")
+    for folder in ("torch/include", "torch/lib", "nvidia"):
+        (machine.site / folder).symlink_to(site / folder)
+    return request.param
+
+
+@pytest.mark.parametrize("conf", ["", "backend:native", "backend:cudaMallocAsync"])
+def test_a_ready_built_shim_installs_with_no_compiler(machine, release, conf):
+    result = machine.job(JOB, CXX="", PATH="", PYTORCH_CUDA_ALLOC_CONF=conf)
+    assert result.stdout.strip().endswith(f"/built/torch-{release}.so")
+
+
+def test_a_ready_built_shim_is_tied_to_no_cuda_version(release):
+    command = ["readelf", "--dynamic", READY_BUILT / f"torch-{release}.so"]
+    dynamic = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert "libc10_cuda.so" in dynamic
+    assert "libcudart" not in dynamic
+
+
+def test_another_version_is_compiled_on_first_use(machine, release):
+    version = machine.site / "torch/version.py"
+    version.write_text(version.read_text().replace(release, f"{release}a0"))
+    assert machine.job(JOB, CXX="").stdout.startswith(str(machine.home))

@@ -22,6 +22,31 @@ void free_uncached(void* pointer) { C10_CUDA_CHECK(cudaFree(pointer)); }
 
 c10::Device gpu(int32_t index) { return {c10::kCUDA, static_cast<DeviceIndex>(index)}; }
 
+// NCCL may hang if the pages under a range that it has registered change.
+void refuse_nccl_hook() {
+  for (const char* name : {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
+                           "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"}) {
+    const std::string value = c10::utils::get_env(name).value_or("0");
+    const bool is_on =
+        !value.empty() && std::string_view("1tTyY").find(value[0]) != std::string_view::npos;
+    TORCH_CHECK_NOT_IMPLEMENTED(!is_on, "snugmem does not support ", name,
+                                ", because its pages move. Unset it.");
+  }
+}
+
+// PyTorch reads its settings at their first use, and checks a `backend` key against the allocator
+// of that moment. Such settings must therefore be read while its own is still in place.
+void read_backend_setting() {
+  for (const char* name : {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"}) {
+    if (c10::utils::get_env(name).value_or("").find("backend") == std::string::npos) continue;
+    try {
+      caching::CUDAAllocatorConfig::instance();
+    } catch (const c10::Error&) {
+      // PyTorch reports bad settings again when it next reads them.
+    }
+  }
+}
+
 // The live blocks of a private pool.
 struct Checkpoint : caching::AllocatorState {
   MempoolId_t pool;
@@ -48,6 +73,7 @@ class Allocator final : public caching::CUDAAllocator {
   std::string name() override { return "snugmem"; }
 
   void init(int device_count) override {
+    refuse_nccl_hook();
     if (device_count_.exchange(device_count) > 0) return;
     if (c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true) enable(false);
     const double fraction = caching::CUDAAllocatorConfig::per_process_memory_fraction();
@@ -296,12 +322,7 @@ class Allocator final : public caching::CUDAAllocator {
   }
 
   void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override {
-    for (const char* name : {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
-                             "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"}) {
-      TORCH_CHECK_NOT_IMPLEMENTED(c10::utils::get_env(name).value_or("0") == "0",
-                                  "snugmem does not support ", name,
-                                  ", because its pages move. Unset it.");
-    }
+    refuse_nccl_hook();
     history_.attach(std::move(tracker));
   }
 
@@ -425,6 +446,7 @@ extern "C" __attribute__((visibility("default"))) const char* snugmem_torch_inst
   if (installed) return nullptr;
   auto* original = caching::get();
   if (original->initialized()) return "PyTorch has already started CUDA";
+  read_backend_setting();
   installed = new Allocator(original);
   caching::allocator.store(installed);
   c10::SetAllocator(c10::kCUDA, installed, std::numeric_limits<uint8_t>::max());

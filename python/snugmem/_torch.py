@@ -9,7 +9,6 @@ from snugmem import _imports, _native
 from snugmem._messages import InstallError, say_once
 
 _CONF_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
-_NO_CACHING = "PYTORCH_NO_CUDA_MEMORY_CACHING"
 
 _INSTALL_EARLIER = (
     "call snugmem.install() before the first use of the GPU "
@@ -79,8 +78,6 @@ def _report_unneeded_settings() -> None:
         keys = dict.fromkeys(entry.partition(":")[0] for entry in entries if entry)
         if unneeded := [key for key in keys if not _is_honoured(key)]:
             say_once(f"not needed with snugmem, and ignored: {', '.join(unneeded)} in {variable}")
-    if os.environ.get(_NO_CACHING, "0") not in ("", "0"):
-        say_once(f"not needed with snugmem, and ignored: {_NO_CACHING}")
 
 
 def _is_honoured(key: str) -> bool:

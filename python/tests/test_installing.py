@@ -122,12 +122,11 @@ def test_allocator_settings_are_honoured_or_reported_once(machine):
         subprocess.run([sys.executable, "-c", "import torch"])
     """
     machine.script(INSTALL)
-    env = {"PYTORCH_ALLOC_CONF": "max_split_size_mb:64", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    env = {"PYTORCH_ALLOC_CONF": "max_split_size_mb:64"}
     result = machine.job(code, **env)
     assert result.stdout == "shim installed\n" * 2
     assert [line.partition("ignored: ")[2] for line in result.stderr.splitlines()] == [
         "max_split_size_mb in PYTORCH_ALLOC_CONF",
         "expandable_segments, roundup_power2_divisions in PYTORCH_CUDA_ALLOC_CONF",
-        "PYTORCH_NO_CUDA_MEMORY_CACHING",
     ]
     assert machine.job(code, LOCAL_RANK="1", **env).stderr == ""

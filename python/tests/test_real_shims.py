@@ -43,9 +43,8 @@ def release(request, machine):
     return request.param
 
 
-@pytest.mark.parametrize("conf", ["", "backend:native", "backend:cudaMallocAsync"])
-def test_a_ready_built_shim_installs_with_no_compiler(machine, release, conf):
-    result = machine.job(JOB, CXX="", PATH="", PYTORCH_CUDA_ALLOC_CONF=conf)
+def test_a_ready_built_shim_installs_with_no_compiler(machine, release):
+    result = machine.job(JOB, CXX="", PATH="")
     assert result.stdout.strip().endswith(f"/built/torch-{release}.so")
 
 

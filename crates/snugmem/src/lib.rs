@@ -47,7 +47,6 @@
 //! | `cuda` | NVIDIA GPUs. The driver is loaded at run time, and no toolkit is needed |
 //! | `metal` | Apple GPUs, on macOS. It type-checks, but has never been run |
 //! | `vulkan` | Any GPU with Vulkan 1.1. The loader is found at run time |
-//! | `metal` | Apple GPUs, on macOS |
 //! | `allocator-api2` | `Vec` and `Box` on a resource |
 //!
 //! All are on by default.
@@ -70,7 +69,8 @@ pub use face::*;
 #[cfg(feature = "std")]
 pub use pool::Extent;
 pub use pool::{
-    Chunked, Compaction, Config, Error, MemoryLock, OutOfMemory, Paged, Request, Stats, Strategy,
+    Chunked, Compaction, Config, Error, MemoryLock, OutOfMemory, Paged, Remedy, Request, Stats,
+    Strategy, TagUsage,
 };
 pub use storage::*;
 

@@ -6,10 +6,14 @@ use core::time::Duration;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DeviceUsage {
-    /// Bytes in the pages and buffers that exist now.
+    /// Bytes in the pages and buffers that exist now, host pages aside.
     pub held_bytes: u64,
     /// The most that `held_bytes` has been.
     pub peak_held_bytes: u64,
+    /// Bytes in the host pages that exist now.
+    pub host_bytes: u64,
+    /// The most that `host_bytes` has been.
+    pub peak_host_bytes: u64,
     /// Pages and buffers made.
     pub allocations: u64,
     /// Pages and buffers given back.
@@ -38,5 +42,28 @@ impl DeviceUsage {
     pub fn count_release(&mut self, bytes: u64) {
         self.releases += 1;
         self.held_bytes -= bytes;
+    }
+}
+
+#[allow(
+    dead_code,
+    reason = "its users depend on the features and the platform"
+)]
+impl DeviceUsage {
+    pub(super) fn count_page(&mut self, bytes: u64, is_on_host: bool) {
+        if is_on_host {
+            self.host_bytes += bytes;
+            self.peak_host_bytes = self.peak_host_bytes.max(self.host_bytes);
+        } else {
+            self.count_allocation(bytes);
+        }
+    }
+
+    pub(super) fn count_page_release(&mut self, bytes: u64, is_on_host: bool) {
+        if is_on_host {
+            self.host_bytes -= bytes;
+        } else {
+            self.count_release(bytes);
+        }
     }
 }

@@ -38,6 +38,9 @@ impl<Site: Copy> Ledger<Site> {
         size: u64,
         storage: &mut impl ComputeStorage,
     ) -> Result<Option<StorageHandle>, Error> {
+        if self.headroom > 0 && size > self.free_on(storage) {
+            return Ok(None);
+        }
         let handle = match storage.alloc(size) {
             Ok(handle) => handle,
             Err(IoError::OutOfMemory { .. }) => return Ok(None),
@@ -45,7 +48,7 @@ impl<Site: Copy> Ledger<Site> {
             Err(error) => return Err(error.into()),
         };
         let returned = handle.size();
-        if returned >= size && returned <= self.limit - self.counts.held_bytes {
+        if returned >= size && returned <= self.limit.saturating_sub(self.counts.held_bytes) {
             self.counts.count_allocation(returned);
             return Ok(Some(handle));
         }

@@ -1,5 +1,9 @@
 //! A pool's settings.
 
+use core::time::Duration;
+
+use super::Error;
+
 /// Settings for a pool. The defaults suit most jobs.
 ///
 /// ```
@@ -10,6 +14,9 @@
 pub struct Config {
     pub(super) limit: Option<u64>,
     pub(super) page_size: Option<u64>,
+    pub(super) spill: u64,
+    pub(super) headroom: u64,
+    pub(crate) release_after: Option<Duration>,
     pub(super) relocation: bool,
     pub(super) buffer_per_block: bool,
 }
@@ -19,6 +26,9 @@ impl Default for Config {
         Self {
             limit: None,
             page_size: None,
+            spill: 0,
+            headroom: 0,
+            release_after: None,
             relocation: true,
             buffer_per_block: false,
         }
@@ -46,6 +56,29 @@ impl Config {
         self
     }
 
+    /// The most host memory that the paged pool may put behind blocks for which the device has
+    /// no room. Kernels reach it at the speed of the bus. It is zero by default.
+    pub fn spill(mut self, bytes: u64) -> Self {
+        self.spill = bytes;
+        self
+    }
+
+    /// The device memory that the pool leaves free, for libraries and other processes that
+    /// allocate behind its back. It is zero by default.
+    pub fn headroom(mut self, bytes: u64) -> Self {
+        self.headroom = bytes;
+        self
+    }
+
+    /// Makes a `PagedPool` give back pages that have stood idle for `period`, within as long
+    /// again, from a thread of its own. Choose a period longer than a step of the job.
+    ///
+    /// By default idle memory stays until the pool is trimmed.
+    pub fn release_after(mut self, period: Duration) -> Self {
+        self.release_after = Some(period);
+        self
+    }
+
     /// Whether a chunked manager may move blocks unasked, which waits for the whole device.
     ///
     /// It is on by default. Turn it off in a renderer that must not stall.
@@ -60,5 +93,11 @@ impl Config {
     pub fn buffer_per_block(mut self, is_on: bool) -> Self {
         self.buffer_per_block = is_on;
         self
+    }
+
+    /// Refuses `release_after`, for a pool that has no thread to do it.
+    pub(crate) fn check_needs_no_thread(&self) -> Result<(), Error> {
+        let reason = "only a PagedPool releases by itself: call trim";
+        Error::check_setting(self.release_after.is_none(), "release_after", reason)
     }
 }

@@ -1,6 +1,6 @@
 //! What a face needs of a pool, and the steps that both pools take alike.
 
-use super::{BlockId, Error, Home, Ledger, MemoryLock, Request};
+use super::{BlockId, DEFAULT_TAG, Error, Home, Ledger, MemoryLock, Request, shortage};
 use crate::placement::{Lane, Mark};
 use crate::storage::{ComputeStorage, IoError, StorageHandle, StorageUtilization, Stream};
 
@@ -15,6 +15,7 @@ pub trait Strategy: Engine<Self::Storage> {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Terms<'a> {
     pub(crate) moves: Moves,
+    pub(crate) spills: Spills,
     /// Buffers that the block must stay out of.
     pub(crate) lock: Option<&'a MemoryLock>,
 }
@@ -25,6 +26,15 @@ pub(crate) enum Moves {
     Never,
     /// Only after the caller has synchronised.
     Ask,
+    Now,
+}
+
+/// Whether a block may go to host memory, in a pool that has an allowance.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Spills {
+    Never,
+    /// Only if waiting for the device could not save it from that.
+    IfWaitingIsUseless,
     Now,
 }
 
@@ -83,6 +93,21 @@ pub(crate) trait Engine<S: ComputeStorage>: Send {
 
     /// The first `size` bytes at `site`, as the storage knows them.
     fn resolve(&self, site: Self::Site, size: u64) -> StorageHandle;
+
+    fn tag_of(&self, _site: Self::Site) -> &str {
+        DEFAULT_TAG
+    }
+
+    /// The spill allowance that would have served `request`, if any could.
+    fn allowance_for(&self, _request: &Request) -> Option<u64> {
+        None
+    }
+
+    /// The error for a request that nothing more can be done for.
+    fn out_of_memory(&mut self, request: &Request) -> Error {
+        let allowance = self.allowance_for(request);
+        shortage::describe(self, request, allowance)
+    }
 
     fn locate(&self, block: BlockId) -> StorageHandle {
         match self.ledger().block(block) {

@@ -1,7 +1,9 @@
 //! How a pool says no.
 
-use core::fmt;
+use alloc::boxed::Box;
+use alloc::string::String;
 
+use super::shortage::{Bytes, OutOfMemory};
 use crate::storage::{IoError, Stream};
 
 /// Why a pool could not do what it was asked. The pool and its blocks are still usable.
@@ -10,7 +12,26 @@ use crate::storage::{IoError, Stream};
 pub enum Error {
     /// There is no room, even after waiting for pending memory.
     #[error(transparent)]
-    OutOfMemory(#[from] OutOfMemory),
+    OutOfMemory(Box<OutOfMemory>),
+    /// The host has too little memory to save sleeping blocks in.
+    #[error(
+        "out of host memory: saving needs {} more, and the host can spare {}",
+        Bytes(*.needed_bytes),
+        Bytes(*.available_bytes)
+    )]
+    #[non_exhaustive]
+    OutOfHostMemory {
+        /// The host memory that the pool would have to take.
+        needed_bytes: u64,
+        /// What it could take without putting the process at risk.
+        available_bytes: u64,
+    },
+    /// Nothing can be allocated under a tag until it wakes.
+    #[error("the tag \"{0}\" is asleep: wake it before allocating under it")]
+    Asleep(String),
+    /// No arena has ever had this tag.
+    #[error("there is no tag \"{0}\"")]
+    UnknownTag(String),
     /// No block of this size can exist, however empty the pool is.
     #[error("a block of {size} bytes is too large: the most is {max}")]
     #[non_exhaustive]
@@ -102,55 +123,15 @@ impl Error {
             Self::OutOfMemory(_) | Self::Device(IoError::OutOfMemory { .. })
         )
     }
-}
 
-/// The state of a pool that could not serve a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct OutOfMemory {
-    /// The bytes asked for.
-    pub requested_bytes: u64,
-    /// Bytes in blocks that have not been freed.
-    pub live_bytes: u64,
-    /// Freed bytes that the device still uses.
-    pub pending_bytes: u64,
-    /// Bytes that the device has given the pool.
-    pub held_bytes: u64,
-    /// The pool's limit or the device's size, whichever is less, if either is known.
-    pub limit_bytes: Option<u64>,
-}
-
-impl fmt::Display for OutOfMemory {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "out of memory: asked for {} with {} live, {} pending and {} held",
-            Bytes(self.requested_bytes),
-            Bytes(self.live_bytes),
-            Bytes(self.pending_bytes),
-            Bytes(self.held_bytes),
-        )?;
-        match self.limit_bytes {
-            Some(limit) => write!(f, ", under a limit of {}", Bytes(limit)),
-            None => f.write_str(", and no limit"),
-        }
-    }
-}
-
-impl core::error::Error for OutOfMemory {}
-
-/// Shows a size in the unit that suits it.
-struct Bytes(u64);
-
-impl fmt::Display for Bytes {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const UNITS: [&str; 6] = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
-        match self.0.max(1).ilog2() / 10 {
-            0 => write!(f, "{} B", self.0),
-            power => {
-                let count = self.0 as f64 / (1u64 << (10 * power)) as f64;
-                write!(f, "{count:.2} {}", UNITS[power as usize - 1])
-            }
-        }
+    /// Refuses the setting `name` unless it `is_valid`.
+    pub(crate) fn check_setting(
+        is_valid: bool,
+        name: &'static str,
+        reason: &'static str,
+    ) -> Result<(), Self> {
+        is_valid
+            .then_some(())
+            .ok_or(Self::BadSetting { name, reason })
     }
 }

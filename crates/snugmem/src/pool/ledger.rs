@@ -7,7 +7,7 @@ use slab::Slab;
 
 use super::buffers::{BufferId, Dedicated};
 use super::timeline::Timeline;
-use super::{Config, Error, OutOfMemory, Request, Stats};
+use super::{Config, Error, Request, Spills, Stats, Terms};
 use crate::placement::{Lane, Mark};
 use crate::storage::{ComputeStorage, Fence, IoError, Stream};
 
@@ -22,6 +22,10 @@ pub(crate) struct Ledger<Site> {
     pub(super) counts: Stats,
     /// The most that may be held; `u64::MAX` if there is no limit and the device's size is unknown.
     pub(super) limit: u64,
+    /// The device memory to leave free.
+    pub(super) headroom: u64,
+    /// The most host memory that may be behind blocks.
+    pub(super) allowance: u64,
     /// The live blocks, and the freed ones that other streams still use.
     blocks: Slab<Block<Site>>,
     pub(super) dedicated: Dedicated,
@@ -34,6 +38,7 @@ struct Block<Site> {
     home: Home<Site>,
     /// While this is not zero the block must not move. A pending block is pinned too.
     pins: u32,
+    is_pending: bool,
     bytes: u64,
     /// The block's own lane, and once it is pending, the epoch of its free.
     own: Mark,
@@ -69,16 +74,41 @@ impl Patience {
 }
 
 impl<Site: Copy> Ledger<Site> {
-    pub(super) fn new(config: &Config, storage: &impl ComputeStorage) -> Self {
-        let limit = config.limit.into_iter().chain(storage.total_memory()).min();
-        Self {
+    pub(super) fn new(config: &Config, storage: &impl ComputeStorage) -> Result<Self, Error> {
+        let fits = config.headroom == 0
+            || storage.available_memory().is_some()
+                && config.headroom < storage.total_memory().unwrap_or(u64::MAX);
+        let reason = "it must be less than the device's size, on one that reports its free memory";
+        Error::check_setting(fits, "headroom", reason)?;
+        let mut ledger = Self {
             timeline: Timeline::new(),
             counts: Stats::default(),
-            limit: limit.unwrap_or(u64::MAX),
+            limit: u64::MAX,
+            headroom: config.headroom,
+            allowance: config.spill,
             blocks: Slab::new(),
             dedicated: Dedicated::default(),
             waits_for_own_stream: storage.is_used_outside_streams(),
-        }
+        };
+        ledger.set_limit(config.limit.unwrap_or(u64::MAX), storage);
+        Ok(ledger)
+    }
+
+    pub(super) fn set_limit(&mut self, bytes: u64, storage: &impl ComputeStorage) {
+        let usable = storage.total_memory().map(|total| total - self.headroom);
+        self.limit = bytes.min(usable.unwrap_or(u64::MAX));
+    }
+
+    /// The bytes that the driver says are free, less the headroom.
+    pub(super) fn free_on(&self, storage: &impl ComputeStorage) -> u64 {
+        let free = storage.available_memory();
+        free.map_or(u64::MAX, |free| free.saturating_sub(self.headroom))
+    }
+
+    /// The bytes by which the pool can grow, as far as it can tell without trying.
+    pub(super) fn room(&self, storage: &impl ComputeStorage) -> u64 {
+        let under_limit = self.limit.saturating_sub(self.counts.held_bytes);
+        under_limit.min(self.free_on(storage))
     }
 
     pub(crate) fn stats(&self) -> Stats {
@@ -98,6 +128,12 @@ impl<Site: Copy> Ledger<Site> {
     pub(crate) fn block(&self, id: BlockId) -> (Home<Site>, u64) {
         let block = &self.blocks[id.0 as usize];
         (block.home, block.bytes)
+    }
+
+    /// The home and the size of each block that has not been freed.
+    pub(super) fn live_blocks(&self) -> impl Iterator<Item = (Home<Site>, u64)> {
+        let live = self.blocks.iter().filter(|(_, block)| !block.is_pending);
+        live.map(|(_, block)| (block.home, block.bytes))
     }
 
     pub(super) fn rehouse(&mut self, id: BlockId, site: Site) {
@@ -131,6 +167,7 @@ impl<Site: Copy> Ledger<Site> {
         BlockId(self.blocks.insert(Block {
             home,
             pins: 0,
+            is_pending: false,
             bytes,
             own,
             others,
@@ -169,6 +206,7 @@ impl<Site: Copy> Ledger<Site> {
         if !block.others.is_empty() {
             block.own = mark;
             block.pins += 1;
+            block.is_pending = true;
             self.defer(id, storage);
             return None;
         }
@@ -222,27 +260,29 @@ impl<Site: Copy> Ledger<Site> {
 
     /// Whether the request could fit under the limit if nothing else were held but live blocks.
     pub(super) fn could_fit(&self, request: &Request) -> bool {
-        request.bytes <= self.limit.saturating_sub(self.counts.live_bytes)
+        let elsewhere = self.allowance.saturating_add(self.counts.sleeping_bytes);
+        let capacity = self.limit.saturating_add(elsewhere);
+        request.bytes <= capacity.saturating_sub(self.counts.live_bytes)
     }
 
-    /// What to do about a request that the pool was short of memory for, just after a poll.
+    /// What a request that the pool was short of memory for should wait for, just after a poll.
     pub(crate) fn next_wait(
         &mut self,
         request: &Request,
         patience: &mut Patience,
         storage: &mut impl ComputeStorage,
-    ) -> Result<Wait, Error> {
+    ) -> Result<Option<Wait>, Error> {
         let left = patience
             .0
             .get_or_insert_with(|| self.timeline.fence_count() + Patience::EXTRA);
-        let wait = if *left == 0 || !self.could_fit(request) {
-            None
-        } else {
-            self.unfinished_work(request.stream, storage)?
-        };
-        let wait = wait.ok_or_else(|| self.out_of_memory(request))?;
-        *left -= 1;
-        self.counts.waits += 1;
+        if *left == 0 || !self.could_fit(request) {
+            return Ok(None);
+        }
+        let wait = self.unfinished_work(request.stream, storage)?;
+        if wait.is_some() {
+            *left -= 1;
+            self.counts.waits += 1;
+        }
         Ok(wait)
     }
 
@@ -260,19 +300,14 @@ impl<Site: Copy> Ledger<Site> {
             .map(|(fence, mark)| Wait::Fence(fence, mark)))
     }
 
+    /// Lets a request that has nothing left to wait for spill. Says whether that is worth a try.
+    pub(crate) fn allow_spill(&self, terms: &mut Terms<'_>) -> bool {
+        core::mem::replace(&mut terms.spills, Spills::Now) != Spills::Now && self.allowance > 0
+    }
+
     /// Notes that the fence of a [`Wait::Fence`] has passed.
     pub(crate) fn waited(&mut self, mark: Mark) {
         self.timeline.pass(mark);
-    }
-
-    pub(crate) fn out_of_memory(&self, request: &Request) -> Error {
-        Error::OutOfMemory(OutOfMemory {
-            requested_bytes: request.bytes,
-            live_bytes: self.counts.live_bytes,
-            pending_bytes: self.timeline.pending_bytes,
-            held_bytes: self.counts.held_bytes,
-            limit_bytes: self.limit(),
-        })
     }
 
     /// Ends the pool: waits for the work that may use its memory, and gives back the dedicated

@@ -14,14 +14,15 @@ mod ledger;
 mod lock;
 mod paged;
 mod request;
+mod shortage;
 mod stats;
 mod timeline;
 
 pub use chunked::{Chunked, Compaction};
 pub use config::Config;
 pub use engine::Strategy;
-pub(crate) use engine::{Engine, Grant, Moves, Refusal, Terms};
-pub use error::{Error, OutOfMemory};
+pub(crate) use engine::{Engine, Grant, Moves, Refusal, Spills, Terms};
+pub use error::Error;
 pub(crate) use ledger::{BlockId, Home, Ledger, Patience, Wait};
 pub use lock::MemoryLock;
 #[cfg(feature = "std")]
@@ -30,4 +31,6 @@ pub(crate) use paged::ArenaId;
 pub use paged::Extent;
 pub use paged::Paged;
 pub use request::Request;
+pub(crate) use shortage::DEFAULT_TAG;
+pub use shortage::{OutOfMemory, Remedy, TagUsage};
 pub use stats::Stats;

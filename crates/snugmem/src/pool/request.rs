@@ -19,6 +19,7 @@ pub struct Request {
     pub(crate) bytes: u64,
     pub(crate) align: u64,
     pub(crate) stream: Stream,
+    pub(crate) may_spill: bool,
 }
 
 impl Request {
@@ -28,6 +29,7 @@ impl Request {
             bytes,
             align: 1,
             stream: Stream::DEFAULT,
+            may_spill: true,
         }
     }
 
@@ -41,6 +43,13 @@ impl Request {
     /// Names the stream whose work will use the block.
     pub const fn stream(mut self, stream: Stream) -> Self {
         self.stream = stream;
+        self
+    }
+
+    /// Whether the block may lie in host memory, if the pool has a
+    /// [`spill`](crate::Config::spill) allowance. By default it may.
+    pub const fn spill(mut self, is_allowed: bool) -> Self {
+        self.may_spill = is_allowed;
         self
     }
 

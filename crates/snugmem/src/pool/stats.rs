@@ -38,6 +38,14 @@ pub struct Stats {
     pub moved_bytes: u64,
     /// Bytes at both ends of copies that may still be running, after a failed relocation.
     pub quarantined_bytes: u64,
+    /// Bytes in the host pages that are behind blocks.
+    pub spilled_bytes: u64,
+    /// The most that `spilled_bytes` has been.
+    pub peak_spilled_bytes: u64,
+    /// Bytes in the pages that sleep has taken from behind blocks.
+    pub sleeping_bytes: u64,
+    /// Bytes in all host pages: spilled, saved by sleep, or kept for the next time.
+    pub host_bytes: u64,
 }
 
 impl Stats {

@@ -2,6 +2,8 @@
 
 use super::{ComputeStorage, IoError, StorageId};
 
+const NO_HOST_PAGES: IoError = IoError::Unsupported("pages in host memory");
+
 /// Reserved addresses, which go back to the device when this is dropped.
 pub trait AddressRange: Send {
     /// The first address: not zero, and a multiple of the device's granularity.
@@ -16,6 +18,10 @@ pub trait AddressRange: Send {
 /// Only the owner of a range or a page can change it, which is why these methods are safe. A
 /// call that fails has changed nothing. Every size and offset is a multiple of the granularity.
 /// The device must also have [`fences`](ComputeStorage::fences).
+///
+/// To spill, a pool needs host pages too. To sleep, it also needs the two copies, and waits with
+/// [`relocation_barrier`](ComputeStorage::relocation_barrier) and
+/// [`relocation_complete`](ComputeStorage::relocation_complete).
 pub trait VirtualMemory: ComputeStorage {
     /// Addresses, with no memory behind them until pages are mapped.
     type Range: AddressRange;
@@ -79,6 +85,50 @@ pub trait VirtualMemory: ComputeStorage {
     ///
     /// When it was already released, or the driver refuses.
     fn release_page(&mut self, page: &mut Self::Page) -> Result<(), IoError>;
+
+    /// The host memory that the process could still take, or `u64::MAX` if nobody can tell.
+    /// `None` means that the device has no host pages.
+    fn available_host_memory(&self) -> Option<u64> {
+        None
+    }
+
+    /// Makes a page of `size` bytes in host memory. It is mapped and released like any other.
+    ///
+    /// # Errors
+    ///
+    /// [`IoError::OutOfMemory`] when the host is full.
+    fn create_host_page(&mut self, _size: u64) -> Result<Self::Page, IoError> {
+        Err(NO_HOST_PAGES)
+    }
+
+    /// Queues a copy of the page that is mapped at `offset` into a host page of the same size.
+    /// No unfinished work may use either.
+    ///
+    /// # Errors
+    ///
+    /// When the copy was not queued. Earlier ones may still be running.
+    fn copy_to_page(
+        &mut self,
+        _range: &mut Self::Range,
+        _offset: u64,
+        _page: &mut Self::Page,
+    ) -> Result<(), IoError> {
+        Err(NO_HOST_PAGES)
+    }
+
+    /// The reverse of [`copy_to_page`](Self::copy_to_page).
+    ///
+    /// # Errors
+    ///
+    /// When the copy was not queued. Earlier ones may still be running.
+    fn copy_from_page(
+        &mut self,
+        _range: &mut Self::Range,
+        _offset: u64,
+        _page: &mut Self::Page,
+    ) -> Result<(), IoError> {
+        Err(NO_HOST_PAGES)
+    }
 }
 
 /// A device whose pages the host can read and write at their addresses, with no other work on them.

@@ -16,7 +16,7 @@ pub fn on(stream: Stream, bytes: u64) -> Request {
 #[track_caller]
 pub fn out_of_memory<T: std::fmt::Debug>(outcome: Result<T, Error>) -> OutOfMemory {
     match outcome {
-        Err(Error::OutOfMemory(report)) => report,
+        Err(Error::OutOfMemory(report)) => *report,
         other => panic!("expected to run out of memory, got {other:?}"),
     }
 }
@@ -26,6 +26,7 @@ pub fn out_of_memory<T: std::fmt::Debug>(outcome: Result<T, Error>) -> OutOfMemo
 pub fn assert_clean(device: &SimDevice) {
     assert_eq!(device.violations(), []);
     assert_eq!(device.usage().held_bytes, 0);
+    assert_eq!(device.usage().host_bytes, 0);
     assert_eq!(device.mappings(), 0);
     assert_eq!(device.fences(), 0);
     assert_eq!(device.ranges(), 0);

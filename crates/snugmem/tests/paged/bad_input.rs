@@ -7,7 +7,7 @@ use crate::{A, B, MIB, PAGE, assert_clean, on, out_of_memory, pool_of};
 
 #[test]
 fn zero_bytes_take_no_memory() {
-    let (device, pool) = pool_of(0);
+    let (device, pool) = pool_of(1);
     let block = pool.allocate(Request::new(0).align(4096)).unwrap();
     assert_eq!((block.address(), block.size()), (0, 0));
     assert!(block.resource().is_none());

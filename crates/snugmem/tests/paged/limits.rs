@@ -23,7 +23,8 @@ fn out_of_memory_gives_the_state_of_the_pool() {
     assert_eq!(
         report.to_string(),
         "out of memory: asked for 12.00 MiB with 5.00 MiB live, 3.00 MiB pending and \
-         8.00 MiB held, under a limit of 16.00 MiB"
+         8.00 MiB held, under a limit of 16.00 MiB. Outside the pool: 0 B. \
+         Tag \"default\": 5.00 MiB in 1 block. To serve it, set spill to 6MiB or more."
     );
     assert_eq!(pool.stats().waits, 0, "no wait could have made room");
 

@@ -13,7 +13,11 @@ mod lag;
 mod limits;
 mod model;
 mod random;
+mod room;
 mod sabotage;
+mod shortage;
+mod sleep;
+mod spill;
 mod streams;
 mod tampered;
 
@@ -32,7 +36,7 @@ fn pool_of(pages: u64) -> (SimDevice, SimPool) {
     (device.clone(), pool_on(device))
 }
 
-fn pool_on<D: VirtualMemory>(device: D) -> PagedPool<D> {
+fn pool_on<D: VirtualMemory + 'static>(device: D) -> PagedPool<D> {
     PagedPool::with_config(device, Config::new().page_size(PAGE)).unwrap()
 }
 
@@ -48,12 +52,35 @@ fn filled(device: &SimDevice, pool: &SimPool, stream: Stream, bytes: u64, tag: u
     block
 }
 
+/// Runs `case` with a failure planned at its first driver call, then at its second, and so on,
+/// until it ends before the failure. It may ask for a second one, some calls later. Returns how
+/// many runs had a failure.
+fn at_every_call(
+    mut case: impl FnMut(&dyn Fn(&SimDevice, Option<u64>)) -> (SimDevice, u64),
+) -> u64 {
+    let mut nth = 0;
+    loop {
+        nth += 1;
+        let planned = std::cell::Cell::new(0);
+        let (device, last_call) = case(&|device, second| {
+            device.fail_call(nth);
+            second.inspect(|later| device.fail_call(nth + later));
+            planned.set(device.calls() + nth);
+        });
+        assert_clean(&device);
+        if planned.get() > last_call {
+            return nth - 1;
+        }
+    }
+}
+
 /// Asserts that the pool and the device have counted the same.
 #[track_caller]
 fn assert_counts_agree(device: &SimDevice, pool: &SimPool) {
     let (stats, usage) = (pool.stats(), device.usage());
     assert_eq!(stats.held_bytes, usage.held_bytes);
     assert_eq!(stats.peak_held_bytes, usage.peak_held_bytes);
+    assert_eq!(stats.host_bytes, usage.host_bytes);
     assert_eq!(stats.device_allocations, usage.allocations);
     assert_eq!(stats.device_releases, usage.releases);
     assert_eq!((stats.maps, stats.unmaps), (usage.maps, usage.unmaps));

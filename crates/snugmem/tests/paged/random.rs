@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use crate::model::{ARENAS, Model, Op, Reach, STREAMS, Setup};
+use crate::model::{ARENAS, Model, Op, Reach, STREAMS, Setup, TAGS};
 use crate::{KIB, MIB, PAGE};
 
 fn size() -> impl Strategy<Value = u64> {
@@ -53,32 +53,44 @@ fn any_op() -> impl Strategy<Value = Op> {
     ]
 }
 
-fn faulty_op() -> impl Strategy<Value = Op> {
+fn surviving_op() -> impl Strategy<Value = Op> {
     prop_oneof![
-        10 => any_op(),
+        60 => any_op(),
+        2 => (0..TAGS.len(), any::<bool>()).prop_map(|(tag, discard)| Op::Sleep { tag, discard }),
+        4 => Just(Op::Wake),
+        1 => Just(Op::Unspill),
+        2 => Just(Op::Sweep),
+        1 => Just(Op::TrimHost),
+    ]
+}
+
+fn faulty(op: impl Strategy<Value = Op> + 'static) -> impl Strategy<Value = Op> {
+    prop_oneof![
+        10 => op,
         1 => (1..12u64, any::<bool>()).prop_map(|(call, is_full)| Op::Fail { call, is_full }),
     ]
 }
 
-fn setup() -> impl Strategy<Value = Setup> {
+fn setup(spill: impl Strategy<Value = u64>) -> impl Strategy<Value = Setup> {
     let room = || proptest::option::weighted(0.6, 16 * MIB..160 * MIB);
     let page_size = select(&[PAGE, PAGE, 2 * PAGE, 3 * PAGE][..]);
-    (room(), room(), page_size).prop_map(|(capacity, limit, page_size)| Setup {
+    (room(), room(), page_size, spill).prop_map(|(capacity, limit, page_size, spill)| Setup {
         capacity,
         limit,
         page_size,
+        spill,
     })
 }
 
 /// Runs the model on random operations, and checks that they came to the pool's rare paths.
-fn run(op: impl Strategy<Value = Op>) -> Reach {
+fn run(op: impl Strategy<Value = Op>, spill: impl Strategy<Value = u64>) -> Reach {
     let mut runner = TestRunner::new(Config {
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..Config::default()
     });
     let reach = RefCell::new(Reach::default());
-    let outcome = runner.run(&(setup(), vec(op, 0..300)), |(setup, ops)| {
+    let outcome = runner.run(&(setup(spill), vec(op, 0..300)), |(setup, ops)| {
         let mut model = Model::new(setup);
         for op in ops {
             model.apply(op, &mut reach.borrow_mut());
@@ -103,17 +115,34 @@ fn run(op: impl Strategy<Value = Op>) -> Reach {
 
 #[test]
 fn streams_share_memory_safely() {
-    run(stream_op());
+    run(stream_op(), Just(0));
 }
 
 #[test]
 fn arenas_captures_and_retirement_keep_the_rules() {
-    let reach = run(any_op());
+    let reach = run(any_op(), Just(0));
     assert!(reach.frozen_reads >= 100, "{reach:?}");
 }
 
 #[test]
 fn driver_failures_break_nothing() {
-    let reach = run(faulty_op());
+    let reach = run(faulty(any_op()), Just(0));
     assert!(reach.driver_errors >= 100, "{reach:?}");
+}
+
+#[test]
+fn spill_and_sleep_lose_no_byte() {
+    let spill = || 3 * PAGE..64 * MIB;
+    for reach in [
+        run(surviving_op(), spill()),
+        run(faulty(surviving_op()), spill()),
+    ] {
+        let paths = [
+            reach.spills,
+            reach.unspills,
+            reach.wakes,
+            reach.refused_wakes,
+        ];
+        assert!(paths.iter().all(|&count| count >= 20), "{reach:?}");
+    }
 }

@@ -34,6 +34,23 @@ impl CopyStream {
         check("cuStreamCreate", status).map(|()| Self(stream))
     }
 
+    /// Queues a copy.
+    ///
+    /// # Safety
+    ///
+    /// Both ends must be `size` bytes of memory that the device can reach.
+    pub unsafe fn copy(
+        &self,
+        from: u64,
+        to: u64,
+        size: u64,
+        _: &Entered<'_>,
+    ) -> Result<(), IoError> {
+        // SAFETY: the stream is alive, and the caller promises the rest.
+        let status = unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, size as usize, self.0) };
+        check("cuMemcpyDtoDAsync", status)
+    }
+
     pub fn destroy(&mut self, _: &Entered<'_>) {
         // SAFETY: the stream is this value's own, and its handle is forgotten here.
         unsafe { sys::cuStreamDestroy_v2(mem::replace(&mut self.0, ptr::null_mut())) };
@@ -147,14 +164,12 @@ impl ComputeStorage for CudaDevice {
         source: &StorageHandle,
         target: &StorageHandle,
     ) -> Result<(), IoError> {
-        let _entered = self.shared.context.enter()?;
+        let entered = self.shared.context.enter()?;
         let mut memory = self.shared.memory();
         let (from, to) = memory.spans.resolve_copy(source, target)?;
-        let (bytes, stream) = (from.size() as usize, self.shared.copy_stream.0);
+        let stream = &self.shared.copy_stream;
         // SAFETY: both ranges lie in buffers of this device, which the lock keeps in the table.
-        check("cuMemcpyDtoDAsync", unsafe {
-            sys::cuMemcpyDtoDAsync_v2(to.address(), from.address(), bytes, stream)
-        })?;
+        unsafe { stream.copy(from.address(), to.address(), from.size(), &entered) }?;
         memory.usage.copied_bytes += from.size();
         Ok(())
     }

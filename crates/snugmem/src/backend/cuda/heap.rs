@@ -95,7 +95,7 @@ impl ManagedBudget {
 }
 
 /// The host's limits. Where the system does not publish them, only the driver refuses.
-fn host_limits() -> &'static Limits {
+pub(super) fn host_limits() -> &'static Limits {
     static LIMITS: OnceLock<Limits> = OnceLock::new();
     LIMITS.get_or_init(|| Limits::read(Path::new("/"), u64::MAX))
 }

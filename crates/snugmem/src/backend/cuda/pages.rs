@@ -10,6 +10,7 @@ use cudarc::driver::sys::{self, CUresult};
 
 use super::context::Entered;
 use super::error::{check, check_allocation, failure, refusal};
+use super::heap::host_limits;
 use super::properties::access;
 use super::{CudaDevice, Shared};
 use crate::{AddressRange, IoError, StorageId, VirtualMemory};
@@ -34,6 +35,15 @@ impl CudaRange {
             let before = self.mappings.range(..end).next_back();
             end <= self.size && before.is_none_or(|(start, page)| start + page.size <= offset)
         })
+    }
+
+    fn check_mapped(&self, offset: u64, size: u64) -> Result<(), IoError> {
+        if self.mappings.get(&offset).map(|page| page.size) != Some(size) {
+            return Err(refusal(format!(
+                "no page of {size} bytes is mapped at offset {offset}"
+            )));
+        }
+        Ok(())
     }
 }
 
@@ -67,7 +77,11 @@ impl Drop for CudaRange {
 /// Physical memory on a [`CudaDevice`]. If it is dropped unreleased, its memory goes back with
 /// its last mapping.
 #[derive(Debug)]
-pub struct CudaPage(Arc<Physical>);
+pub struct CudaPage {
+    /// Where copies reach a host page. It is made at the first one.
+    view: Option<CudaRange>,
+    physical: Arc<Physical>,
+}
 
 #[derive(Debug)]
 struct Physical {
@@ -75,6 +89,7 @@ struct Physical {
     /// `None` once released.
     handle: Option<sys::CUmemGenericAllocationHandle>,
     size: u64,
+    is_on_host: bool,
 }
 
 impl Physical {
@@ -89,7 +104,10 @@ impl Physical {
         // SAFETY: the handle is this page's, and is forgotten once it has been released.
         check("cuMemRelease", unsafe { sys::cuMemRelease(handle) })?;
         self.handle = None;
-        self.shared.memory().usage.count_release(self.size);
+        self.shared
+            .memory()
+            .usage
+            .count_page_release(self.size, self.is_on_host);
         Ok(())
     }
 }
@@ -121,13 +139,45 @@ impl CudaDevice {
         &self,
         handle: sys::CUmemGenericAllocationHandle,
         size: u64,
+        is_on_host: bool,
     ) -> CudaPage {
-        self.shared.memory().usage.count_allocation(size);
-        CudaPage(Arc::new(Physical {
+        self.shared.memory().usage.count_page(size, is_on_host);
+        let physical = Arc::new(Physical {
             shared: Arc::clone(&self.shared),
             handle: Some(handle),
             size,
-        }))
+            is_on_host,
+        });
+        CudaPage {
+            view: None,
+            physical,
+        }
+    }
+
+    /// Queues a copy between the page at `offset` and `page`. `ends` orders their addresses.
+    fn copy_page(
+        &mut self,
+        range: &CudaRange,
+        offset: u64,
+        page: &mut CudaPage,
+        ends: fn(u64, u64) -> (u64, u64),
+    ) -> Result<(), IoError> {
+        self.check_owns(&range.shared)?;
+        self.check_owns(&page.physical.shared)?;
+        let size = page.physical.size;
+        range.check_mapped(offset, size)?;
+        let view = match &page.view {
+            Some(view) => view.address,
+            None => {
+                let mut view = self.reserve_range(size)?;
+                self.map(&mut view, 0, page)?;
+                page.view.insert(view).address
+            }
+        };
+        let (from, to) = ends(range.address + offset, view);
+        let entered = self.shared.context.enter()?;
+        // SAFETY: a page of this size is mapped at each end.
+        unsafe { self.shared.copy_stream.copy(from, to, size, &entered) }
     }
 
     fn check_owns(&self, owner: &Arc<Shared>) -> Result<(), IoError> {
@@ -194,13 +244,13 @@ impl VirtualMemory for CudaDevice {
         check_allocation("cuMemCreate", size, unsafe {
             sys::cuMemCreate(&mut handle, bytes, &properties.page(), 0)
         })?;
-        Ok(self.adopt_page(handle, size))
+        Ok(self.adopt_page(handle, size, false))
     }
 
     fn map(&mut self, range: &mut CudaRange, offset: u64, page: &CudaPage) -> Result<(), IoError> {
         self.check_owns(&range.shared)?;
-        self.check_owns(&page.0.shared)?;
-        let (handle, size) = (page.0.handle()?, page.0.size);
+        self.check_owns(&page.physical.shared)?;
+        let (handle, size) = (page.physical.handle()?, page.physical.size);
         if !offset.is_multiple_of(self.granularity()) || !range.is_vacant(offset, size) {
             return Err(refusal(format!(
                 "{size} bytes at offset {offset} are misaligned, out of range or already mapped"
@@ -217,18 +267,14 @@ impl VirtualMemory for CudaDevice {
             unsafe { sys::cuMemUnmap(address, bytes) };
             return Err(error);
         }
-        range.mappings.insert(offset, Arc::clone(&page.0));
+        range.mappings.insert(offset, Arc::clone(&page.physical));
         self.shared.memory().usage.maps += 1;
         Ok(())
     }
 
     fn unmap(&mut self, range: &mut CudaRange, offset: u64, size: u64) -> Result<(), IoError> {
         self.check_owns(&range.shared)?;
-        if range.mappings.get(&offset).map(|page| page.size) != Some(size) {
-            return Err(refusal(format!(
-                "no page of {size} bytes is mapped at offset {offset}"
-            )));
-        }
+        range.check_mapped(offset, size)?;
         let entered = self.shared.context.enter()?;
         // SAFETY: exactly this mapping exists.
         check("cuMemUnmap", unsafe {
@@ -255,9 +301,49 @@ impl VirtualMemory for CudaDevice {
     }
 
     fn release_page(&mut self, page: &mut CudaPage) -> Result<(), IoError> {
-        self.check_owns(&page.0.shared)?;
-        Arc::get_mut(&mut page.0)
+        self.check_owns(&page.physical.shared)?;
+        page.view = None;
+        Arc::get_mut(&mut page.physical)
             .ok_or_else(|| refusal("the page is still mapped"))?
             .release()
+    }
+
+    fn available_host_memory(&self) -> Option<u64> {
+        Some(host_limits().available())
+    }
+
+    /// It needs a driver for CUDA 12.2 or later.
+    fn create_host_page(&mut self, size: u64) -> Result<CudaPage, IoError> {
+        let bytes = self.paged_size(size)?;
+        let (properties, mut handle) = (self.shared.properties.host_page(), 0);
+        let _entered = self.shared.context.enter()?;
+        // SAFETY: both pointers are to locals, and the properties have the driver's layout.
+        match unsafe { sys::cuMemCreate(&mut handle, bytes, (&raw const properties).cast(), 0) } {
+            CUresult::CUDA_ERROR_INVALID_VALUE | CUresult::CUDA_ERROR_NOT_SUPPORTED => {
+                return Err(IoError::Unsupported(
+                    "pages in host memory, with this driver",
+                ));
+            }
+            status => check_allocation("cuMemCreate", size, status)?,
+        }
+        Ok(self.adopt_page(handle, size, true))
+    }
+
+    fn copy_to_page(
+        &mut self,
+        range: &mut CudaRange,
+        offset: u64,
+        page: &mut CudaPage,
+    ) -> Result<(), IoError> {
+        self.copy_page(range, offset, page, |slot, view| (slot, view))
+    }
+
+    fn copy_from_page(
+        &mut self,
+        range: &mut CudaRange,
+        offset: u64,
+        page: &mut CudaPage,
+    ) -> Result<(), IoError> {
+        self.copy_page(range, offset, page, |slot, view| (view, slot))
     }
 }

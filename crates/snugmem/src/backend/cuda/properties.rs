@@ -1,5 +1,6 @@
 //! What one GPU offers, asked once when it is opened.
 
+use alloc::format;
 use alloc::string::String;
 use core::ffi::c_int;
 use core::mem;
@@ -27,6 +28,8 @@ pub(super) struct Properties {
     /// Whether pages are made so that they can be exported as file descriptors.
     pub can_export: bool,
     pub device: sys::CUdevice,
+    /// The host's memory node that is nearest to the GPU.
+    host_node: c_int,
     /// Whether pages are made so that a network card can reach them.
     rdma: bool,
 }
@@ -35,7 +38,8 @@ impl Properties {
     pub fn query(cuda: &CudaContext, entered: &Entered<'_>) -> Result<Self, IoError> {
         let device = cuda.cu_device();
         // SAFETY: the device is the context's. An attribute that the driver predates is an error.
-        let has = |attribute| unsafe { result::device::get_attribute(device, attribute) } == Ok(1);
+        let get = |attribute| unsafe { result::device::get_attribute(device, attribute) }.ok();
+        let has = |attribute| get(attribute) == Some(1);
         let mut properties = Self {
             name: result::device::get_name(device)
                 .map_err(|error| failure("cuDeviceGetName", error.0))?,
@@ -51,6 +55,7 @@ impl Properties {
                 && has(Attribute::CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY),
             device,
             can_export: false,
+            host_node: nearest_node(get).unwrap_or(0),
             rdma: false,
         };
         if properties.has_virtual_memory {
@@ -80,6 +85,16 @@ impl Properties {
         page
     }
 
+    /// How a host page is made.
+    pub fn host_page(&self) -> HostPageProperties {
+        HostPageProperties {
+            kind: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as u32,
+            handle_types: 0,
+            location: [HOST_NUMA, self.host_node],
+            rest: [0; 2],
+        }
+    }
+
     fn query_granularity(&self) -> Result<u64, IoError> {
         let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
         let mut bytes = 0;
@@ -103,6 +118,30 @@ impl Properties {
         }
         status == CUresult::CUDA_ERROR_OUT_OF_MEMORY
     }
+}
+
+/// `CU_MEM_LOCATION_TYPE_HOST_NUMA`, which bindings older than CUDA 12.2 cannot name.
+const HOST_NUMA: c_int = 3;
+
+/// The layout of `CUmemAllocationProp`, with room for [`HOST_NUMA`].
+#[repr(C)]
+pub(super) struct HostPageProperties {
+    kind: u32,
+    handle_types: u32,
+    location: [c_int; 2],
+    rest: [u64; 2],
+}
+
+const _: () = assert!(size_of::<HostPageProperties>() >= size_of::<sys::CUmemAllocationProp>());
+
+/// Asks Linux which memory node the GPU's bus is on.
+fn nearest_node(get: impl Fn(Attribute) -> Option<c_int>) -> Option<c_int> {
+    let domain = get(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?;
+    let bus = get(Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?;
+    let slot = get(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?;
+    let path = format!("/sys/bus/pci/devices/{domain:04x}:{bus:02x}:{slot:02x}.0/numa_node");
+    let node = std::fs::read_to_string(path).ok()?.trim().parse().ok();
+    node.filter(|&node| node >= 0)
 }
 
 /// The access to a mapping that `device` gets.

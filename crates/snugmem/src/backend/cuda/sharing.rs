@@ -64,6 +64,6 @@ impl CudaDevice {
         check("cuMemImportFromShareableHandle", unsafe {
             sys::cuMemImportFromShareableHandle(&mut handle, value, DESCRIPTOR)
         })?;
-        Ok(self.adopt_page(handle, size))
+        Ok(self.adopt_page(handle, size, false))
     }
 }

@@ -55,7 +55,7 @@ impl ComputeStorage for HostDevice {
 
     fn available_memory(&self) -> Option<u64> {
         // The system does not count memory that is held but has not been touched yet.
-        let unheld = self.shared.limits.total() - self.usage().held_bytes;
+        let unheld = self.unheld(&self.state());
         Some(self.shared.limits.available().min(unheld))
     }
 

@@ -35,6 +35,7 @@ const GRANULARITY: u64 = 2 << 20;
 ///
 /// Buffers are aligned to 512 bytes, and pages are multiples of 2 MiB. Every stream exists and is
 /// always idle. The device never holds more than the machine has or its control group allows.
+/// Its host pages are the same memory as the others, counted apart.
 /// A forked child does not inherit the memory, and cannot use the device.
 #[derive(Clone)]
 pub struct HostDevice {
@@ -106,9 +107,14 @@ impl HostDevice {
         outcome
     }
 
+    /// The bytes that the device may still give out.
+    fn unheld(&self, state: &State) -> u64 {
+        self.shared.limits.total() - state.usage.held_bytes - state.usage.host_bytes
+    }
+
     /// Refuses what the system would promise, and later kill the process for touching.
     fn check_room(&self, state: &State, size: u64) -> Result<(), IoError> {
-        if size > self.shared.limits.total() - state.usage.held_bytes {
+        if size > self.unheld(state) {
             return Err(IoError::OutOfMemory { size });
         }
         Ok(())

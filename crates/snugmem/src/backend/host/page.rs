@@ -17,7 +17,11 @@ pub struct HostPage {
 }
 
 impl HostPage {
-    pub(super) fn create(device: &HostDevice, size: u64) -> Result<Self, IoError> {
+    pub(super) fn create(
+        device: &HostDevice,
+        size: u64,
+        is_on_host: bool,
+    ) -> Result<Self, IoError> {
         let offset = device.timed(|state| {
             device.check_room(state, size)?;
             let mut gaps = state.file_offsets.gaps(&FILE_OFFSETS);
@@ -26,13 +30,14 @@ impl HostPage {
             let grown = state.file.grow_to(offset + size);
             grown.map_err(|error| allocation_error("make a page", size, &error))?;
             state.file_offsets.insert(offset..offset + size);
-            state.usage.count_allocation(size);
+            state.usage.count_page(size, is_on_host);
             Ok::<_, IoError>(offset)
         })?;
         let extent = Extent {
             device: device.clone(),
             offset,
             size,
+            is_on_host,
         };
         Ok(Self {
             extent: Some(Arc::new(extent)),
@@ -68,6 +73,7 @@ pub(super) struct Extent {
     offset: u64,
     /// Zero once the bytes have been given back.
     size: u64,
+    is_on_host: bool,
 }
 
 impl Extent {
@@ -86,7 +92,7 @@ impl Extent {
             let discarded = unsafe { state.file.discard(offset, size) };
             discarded.map_err(|error| driver_error("release a page", &error))?;
             state.file_offsets.remove(offset..offset + size);
-            state.usage.count_release(size);
+            state.usage.count_page_release(size, self.is_on_host);
             Ok::<_, IoError>(())
         })?;
         self.size = 0;

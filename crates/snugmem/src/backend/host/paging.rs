@@ -2,11 +2,13 @@
 
 use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
+use core::ffi::c_void;
+use std::io;
 
 use super::page::{Extent, HostPage};
-use super::sys::Region;
+use super::sys::{MemoryFile, Region};
 use super::{GRANULARITY, HostDevice, allocation_error, driver_error, refusal};
-use crate::storage::{AddressRange, HostMapped, IoError, StorageId, VirtualMemory};
+use crate::storage::{AddressRange, ComputeStorage, HostMapped, IoError, StorageId, VirtualMemory};
 
 /// Addresses reserved on a [`HostDevice`]. Dropping it unmaps whatever is still mapped there.
 ///
@@ -87,7 +89,7 @@ impl VirtualMemory for HostDevice {
 
     fn create_page(&mut self, size: u64) -> Result<HostPage, IoError> {
         check_size(size)?;
-        HostPage::create(self, size)
+        HostPage::create(self, size, false)
     }
 
     fn map(&mut self, range: &mut HostRange, offset: u64, page: &HostPage) -> Result<(), IoError> {
@@ -128,11 +130,62 @@ impl VirtualMemory for HostDevice {
     fn release_page(&mut self, page: &mut HostPage) -> Result<(), IoError> {
         page.release(self)
     }
+
+    fn available_host_memory(&self) -> Option<u64> {
+        self.available_memory()
+    }
+
+    fn create_host_page(&mut self, size: u64) -> Result<HostPage, IoError> {
+        check_size(size)?;
+        HostPage::create(self, size, true)
+    }
+
+    fn copy_to_page(
+        &mut self,
+        range: &mut HostRange,
+        offset: u64,
+        page: &mut HostPage,
+    ) -> Result<(), IoError> {
+        self.copy(range, offset, page, MemoryFile::store)
+    }
+
+    fn copy_from_page(
+        &mut self,
+        range: &mut HostRange,
+        offset: u64,
+        page: &mut HostPage,
+    ) -> Result<(), IoError> {
+        self.copy(range, offset, page, MemoryFile::load)
+    }
+}
+
+impl HostDevice {
+    fn copy(
+        &self,
+        range: &mut HostRange,
+        offset: u64,
+        page: &mut HostPage,
+        copy: unsafe fn(&MemoryFile, u64, *mut c_void, usize) -> io::Result<()>,
+    ) -> Result<(), IoError> {
+        let extent = page.extent(self)?;
+        let address = range.slot_address(self, offset, extent.size())?;
+        let mapped = range.mappings.get(&offset);
+        if mapped.is_none_or(|other| other.size() != extent.size() || Arc::ptr_eq(other, extent)) {
+            return Err(refusal("no other page of that size is mapped there"));
+        }
+        self.timed(|state| {
+            let (start, length) = range.region.part(address, extent.size())?;
+            // SAFETY: another page is mapped there, and the range is borrowed exclusively.
+            unsafe { copy(&state.file, extent.offset(), start, length) }
+        })
+        .map_err(|error| driver_error("copy a page", &error))
+    }
 }
 
 // SAFETY: a page is zeroed bytes of the memory file that no other page has, and a range is
 // addresses that the system gave to it alone. A mapping keeps its page's bytes until it is
-// unmapped, which takes the range itself. Copies and deallocations reach only buffers.
+// unmapped, which takes the range itself. Relocation and deallocation reach only buffers, and a
+// copy of a page takes both the range and the page.
 unsafe impl HostMapped for HostDevice {}
 
 /// Checks the size of a new page or range.

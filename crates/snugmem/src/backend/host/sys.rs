@@ -1,10 +1,11 @@
 //! The system calls, behind types that own what they map.
 
 use core::ffi::{c_int, c_void};
-use core::ptr;
+use core::{ptr, slice};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::FileExt;
 
 /// Addresses with no memory behind them, which the system does not count as committed.
 const RESERVED: c_int = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
@@ -58,6 +59,42 @@ impl MemoryFile {
             self.file.set_len(length)?;
         }
         Ok(())
+    }
+
+    /// Copies `length` bytes from `start` into the file at `offset`.
+    ///
+    /// # Safety
+    ///
+    /// The bytes at `start` must be readable, not those of the file, and changed by nothing else.
+    pub(super) unsafe fn store(
+        &self,
+        offset: u64,
+        start: *mut c_void,
+        length: usize,
+    ) -> io::Result<()> {
+        // SAFETY: the caller promises it.
+        self.file.write_all_at(
+            unsafe { slice::from_raw_parts(start.cast(), length) },
+            offset,
+        )
+    }
+
+    /// The reverse of [`store`](Self::store).
+    ///
+    /// # Safety
+    ///
+    /// The bytes at `start` must be writable, not those of the file, and used by nothing else.
+    pub(super) unsafe fn load(
+        &self,
+        offset: u64,
+        start: *mut c_void,
+        length: usize,
+    ) -> io::Result<()> {
+        // SAFETY: the caller promises it.
+        self.file.read_exact_at(
+            unsafe { slice::from_raw_parts_mut(start.cast(), length) },
+            offset,
+        )
     }
 
     /// Gives the memory behind these bytes back to the system. They read as zeros afterwards.

@@ -12,6 +12,9 @@ pub(super) const MAP: Curve = Curve([42_000, 42_000, 47_000, 105_000]);
 pub(super) const UNMAP: Curve = Curve([26_000, 26_000, 27_000, 50_000]);
 pub(super) const RELEASE: Curve = Curve([18_000, 42_000, 130_000, 940_000]);
 pub(super) const COPY: Curve = Curve([1_600, 17_000, 65_000, 575_000]);
+/// A page in host memory, and a copy to or from one: straight lines through 32 and 16 MiB.
+pub(super) const CREATE_ON_HOST: Curve = Curve([530_000, 8_500_000, 34_000_000, 272_000_000]);
+pub(super) const COPY_OVER_BUS: Curve = Curve([41_000, 660_000, 2_640_000, 21_120_000]);
 /// `cudaMalloc`: a straight line across the measured span of 130 to 350 µs.
 pub(super) const ALLOC: Curve = Curve([130_000, 136_500, 157_000, 350_000]);
 

@@ -79,9 +79,24 @@ impl Memory {
         size: u64,
         streams: &Streams,
     ) -> Result<(), Violation> {
+        streams.check_finished(self.mapping(address, size)?.work.iter().copied())
+    }
+
+    /// The page of `size` bytes that is mapped at `address`.
+    pub(super) fn page_at(&self, address: u64, size: u64) -> Result<StorageId, Violation> {
+        Ok(self.mapping(address, size)?.backing)
+    }
+
+    /// The pages and buffers behind `addresses`.
+    pub(super) fn behind(&self, addresses: &Range<u64>) -> impl Iterator<Item = StorageId> {
+        let below = self.mappings.range(..addresses.end).rev();
+        let touched = below.take_while(|&(base, it)| base + it.size > addresses.start);
+        touched.map(|(_, mapping)| mapping.backing)
+    }
+
+    fn mapping(&self, address: u64, size: u64) -> Result<&Mapping, Violation> {
         let mapping = self.mappings.get(&address).filter(|it| it.size == size);
-        let mapping = mapping.ok_or(Violation::NotMapped { address, size })?;
-        streams.check_finished(mapping.work.iter().copied())
+        mapping.ok_or(Violation::NotMapped { address, size })
     }
 
     pub(super) fn unmap(&mut self, address: u64) {

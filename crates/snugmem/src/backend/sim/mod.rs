@@ -91,6 +91,11 @@ impl SimDevice {
         self.state().foreign_bytes = bytes;
     }
 
+    /// Sets how much host memory there is for pages. By default there is no end to it.
+    pub fn set_host_capacity(&self, bytes: u64) {
+        self.state().host_capacity = Some(bytes);
+    }
+
     /// Makes the `nth` driver call from now fail with [`IoError::Driver`]. The next call is the
     /// first. Each use adds a failure to those already planned.
     pub fn fail_call(&self, nth: u64) {

@@ -46,6 +46,7 @@ impl Drop for SimRange {
 pub struct SimPage {
     id: StorageId,
     size: u64,
+    is_on_host: bool,
 }
 
 impl VirtualMemory for SimDevice {
@@ -71,16 +72,7 @@ impl VirtualMemory for SimDevice {
     }
 
     fn create_page(&mut self, size: u64) -> Result<SimPage, IoError> {
-        let mut state = self.state();
-        state.call(|_| check_size(size))?;
-        if size > state.available() {
-            return Err(IoError::OutOfMemory { size });
-        }
-        let id = StorageId::new();
-        state.memory.create(id, size);
-        state.usage.count_allocation(size);
-        state.charge(costs::CREATE.at(size));
-        Ok(SimPage { id, size })
+        self.state().create_page(size, false)
     }
 
     fn map(&mut self, range: &mut SimRange, offset: u64, page: &SimPage) -> Result<(), IoError> {
@@ -97,6 +89,7 @@ impl VirtualMemory for SimDevice {
         self.state().call(|state| {
             let address = state.slot_address(range, offset, size)?;
             state.memory.check_unmap(address, size, &state.streams)?;
+            state.copies.check_unused(&(address..address + size))?;
             state.unmap(address, size);
             Ok(())
         })
@@ -114,15 +107,84 @@ impl VirtualMemory for SimDevice {
 
     fn release_page(&mut self, page: &mut SimPage) -> Result<(), IoError> {
         self.state().call(|state| {
+            state.copies.check_page_unused(page.id)?;
             state.memory.release(page.id, &state.streams)?;
-            state.usage.count_release(page.size);
+            state.usage.count_page_release(page.size, page.is_on_host);
             state.charge(costs::RELEASE.at(page.size));
             Ok(())
+        })
+    }
+
+    fn available_host_memory(&self) -> Option<u64> {
+        Some(self.state().available_on_host())
+    }
+
+    fn create_host_page(&mut self, size: u64) -> Result<SimPage, IoError> {
+        self.state().create_page(size, true)
+    }
+
+    fn copy_to_page(
+        &mut self,
+        range: &mut SimRange,
+        offset: u64,
+        page: &mut SimPage,
+    ) -> Result<(), IoError> {
+        self.state().call(|state| {
+            let (address, mapped) = state.other_end(range, offset, page)?;
+            state.copy_page(mapped, page.id, address, page.size)
+        })
+    }
+
+    fn copy_from_page(
+        &mut self,
+        range: &mut SimRange,
+        offset: u64,
+        page: &mut SimPage,
+    ) -> Result<(), IoError> {
+        self.state().call(|state| {
+            let (address, mapped) = state.other_end(range, offset, page)?;
+            state.copy_page(page.id, mapped, address, page.size)
         })
     }
 }
 
 impl State {
+    fn create_page(&mut self, size: u64, is_on_host: bool) -> Result<SimPage, IoError> {
+        self.call(|_| check_size(size))?;
+        let (available, cost) = if is_on_host {
+            (self.available_on_host(), costs::CREATE_ON_HOST)
+        } else {
+            (self.available(), costs::CREATE)
+        };
+        if size > available {
+            return Err(IoError::OutOfMemory { size });
+        }
+        let id = StorageId::new();
+        self.memory.create(id, size);
+        self.usage.count_page(size, is_on_host);
+        self.charge(cost.at(size));
+        Ok(SimPage {
+            id,
+            size,
+            is_on_host,
+        })
+    }
+
+    /// The address and the page that a copy to or from `page` has at `offset`.
+    fn other_end(
+        &self,
+        range: &SimRange,
+        offset: u64,
+        page: &SimPage,
+    ) -> Result<(u64, StorageId), Violation> {
+        let address = self.slot_address(range, offset, page.size)?;
+        let mapped = self.memory.page_at(address, page.size)?;
+        if !page.is_on_host || mapped == page.id {
+            return Err(Violation::BadCopy);
+        }
+        Ok((address, mapped))
+    }
+
     /// The address of `size` bytes at `offset`, which must lie within a range of this device.
     fn slot_address(&self, range: &SimRange, offset: u64, size: u64) -> Result<u64, Violation> {
         Violation::unless_multiple(offset, GRANULARITY)?;

@@ -1,5 +1,6 @@
-//! Copies between buffers, and the order of barrier, copies and completion.
+//! Copies between buffers or pages, and the order of barrier, copies and completion.
 
+use alloc::collections::BTreeMap;
 use core::ops::Range;
 
 use rangemap::RangeSet;
@@ -8,7 +9,7 @@ use super::contents::{Access, Work};
 use super::memory::Memory;
 use super::state::State;
 use super::{ALIGNMENT, Violation, costs};
-use crate::storage::{IoError, StorageHandle};
+use crate::storage::{IoError, StorageHandle, StorageId, StorageUtilization};
 
 /// The copies that may still be running. A buffer has no aliases, so addresses can name them.
 #[derive(Debug, Default)]
@@ -17,6 +18,8 @@ pub(super) struct Copies {
     allowed: bool,
     sources: RangeSet<u64>,
     targets: RangeSet<u64>,
+    /// The pages at either end of a copy, each with the address that the copy goes through.
+    pages: BTreeMap<StorageId, u64>,
 }
 
 impl Copies {
@@ -24,6 +27,12 @@ impl Copies {
     pub(super) fn check_unused(&self, addresses: &Range<u64>) -> Result<(), Violation> {
         check_apart(&self.sources, addresses)?;
         check_apart(&self.targets, addresses)
+    }
+
+    /// Checks that no copy reads or writes `page`.
+    pub(super) fn check_page_unused(&self, page: StorageId) -> Result<(), Violation> {
+        let running = self.pages.get(&page);
+        running.map_or(Ok(()), |&address| Err(Violation::CopyRunning { address }))
     }
 
     /// Checks that `work` stays off every target, and gives no source to a new tag. A block whose
@@ -36,6 +45,11 @@ impl Copies {
     ) -> Result<(), Violation> {
         if addresses.is_empty() {
             return Ok(());
+        }
+        if !self.pages.is_empty() {
+            memory
+                .behind(addresses)
+                .try_for_each(|page| self.check_page_unused(page))?;
         }
         if work.access == Access::Write
             && self.sources.overlaps(addresses)
@@ -101,6 +115,24 @@ impl State {
         }
         self.usage.copied_bytes = self.usage.copied_bytes.saturating_add(size);
         self.charge(costs::COPY.at(size));
+        Ok(())
+    }
+
+    /// Copies a whole page to another. One of the two is reached through `address`.
+    pub(super) fn copy_page(
+        &mut self,
+        from: StorageId,
+        to: StorageId,
+        address: u64,
+        size: u64,
+    ) -> Result<(), Violation> {
+        self.copies.check_page_unused(from)?;
+        self.copies.check_page_unused(to)?;
+        let whole = |id| StorageHandle::new(id, StorageUtilization::Full(size));
+        self.carry_tags(&whole(from), &whole(to))?;
+        self.copies.pages.extend([(from, address), (to, address)]);
+        self.copies.sources.insert(address..address + size);
+        self.charge(costs::COPY_OVER_BUS.at(size));
         Ok(())
     }
 

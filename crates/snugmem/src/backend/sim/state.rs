@@ -24,6 +24,8 @@ pub(super) struct State {
     /// `None` if there is no limit.
     pub(super) capacity: Option<u64>,
     pub(super) foreign_bytes: u64,
+    /// `None` if there is no limit.
+    pub(super) host_capacity: Option<u64>,
     pub(super) usage: DeviceUsage,
     pub(super) addresses: Addresses,
     pub(super) spans: SpanTable,
@@ -80,6 +82,13 @@ impl State {
             .unwrap_or(u64::MAX)
             .saturating_sub(self.foreign_bytes)
             .saturating_sub(self.usage.held_bytes)
+    }
+
+    pub(super) fn available_on_host(&self) -> u64 {
+        let capacity = self.host_capacity;
+        capacity.map_or(u64::MAX, |bytes| {
+            bytes.saturating_sub(self.usage.host_bytes)
+        })
     }
 
     pub(super) fn resolve(&self, handle: &StorageHandle) -> Result<DeviceSpan, Violation> {

@@ -38,8 +38,8 @@ pub enum Violation {
     /// A copy with no successful barrier since the last completion.
     #[error("a copy was queued before the barrier")]
     CopyBeforeBarrier,
-    /// A copy whose ends overlap, differ in size, or are not in buffers.
-    #[error("a copy needs two ranges of buffers, equal in size, that do not overlap")]
+    /// A copy whose ends overlap, differ in size, or are not of the kind that the call copies.
+    #[error("a copy needs two ends of the right kind, equal in size, that do not overlap")]
     BadCopy,
     /// A copy, a deallocation or work that conflicts with a copy that has not completed.
     #[error("a copy that may still be running uses the memory at {address:#x}")]

@@ -12,7 +12,7 @@ use handle::{Inbox, Notice};
 
 use crate::pool::{
     BlockId, Chunked, Compaction, Config, Error, Home, MemoryLock, Moves, Paged, Patience, Refusal,
-    Request, Stats, Strategy, Terms, Wait,
+    Request, Spills, Stats, Strategy, Terms, Wait,
 };
 use crate::storage::{ComputeStorage, ManagedMemoryBinding, StorageHandle, Stream, VirtualMemory};
 
@@ -157,8 +157,8 @@ impl<P: Strategy> Manager<P> {
         lock: Option<&MemoryLock>,
         sync: impl FnOnce(),
     ) -> Result<Handle, Error> {
-        self.serve(request, sync, |engine, moves| {
-            Ok(engine.try_allocate(request, Terms { moves, lock })?.id)
+        self.serve(request, sync, |engine, terms| {
+            Ok(engine.try_allocate(request, Terms { lock, ..terms })?.id)
         })
     }
 
@@ -168,38 +168,36 @@ impl<P: Strategy> Manager<P> {
         &mut self,
         request: &Request,
         sync: impl FnOnce(),
-        mut attempt: impl FnMut(&mut P, Moves) -> Result<BlockId, Refusal>,
+        mut attempt: impl FnMut(&mut P, Terms<'_>) -> Result<BlockId, Refusal>,
     ) -> Result<Handle, Error> {
         let (mut sync, mut patience) = (Some(sync), Patience::default());
+        let mut terms = Terms {
+            moves: Moves::Ask,
+            spills: Spills::Never,
+            lock: None,
+        };
         loop {
-            let moves = if sync.is_some() {
-                Moves::Ask
-            } else {
-                Moves::Now
-            };
-            let wait = match attempt(self.current(), moves) {
+            let wait = match attempt(self.current(), terms) {
                 Ok(block) => return Ok(Handle::new(block, request.bytes, &self.inbox)),
                 Err(Refusal::Failed(error)) => return Err(error),
-                Err(Refusal::MustMove) => Wait::Device,
+                Err(Refusal::MustMove) => Some(Wait::Device),
                 Err(Refusal::Short) => {
                     let (ledger, storage) = self.engine.parts();
-                    match ledger.next_wait(request, &mut patience, storage) {
-                        Err(Error::OutOfMemory(_))
-                            if sync.is_some() && self.inbox.has_abandoned_blocks() =>
-                        {
-                            Wait::Device
-                        }
-                        wait => wait?,
-                    }
+                    let wait = ledger.next_wait(request, &mut patience, storage)?;
+                    wait.or(self.inbox.has_abandoned_blocks().then_some(Wait::Device))
                 }
             };
-            match (sync.take(), wait) {
-                (Some(sync), _) => self.synchronize(sync),
-                (None, Wait::Fence(fence, mark)) => {
+            match (sync.take_if(|_| wait.is_some()), wait) {
+                (Some(sync), _) => {
+                    self.synchronize(sync);
+                    terms.moves = Moves::Now;
+                }
+                (None, Some(Wait::Fence(fence, mark))) => {
                     fence.wait()?;
                     self.engine.parts().0.waited(mark);
                 }
-                (None, Wait::Device) => return Err(self.engine.ledger().out_of_memory(request)),
+                (None, _) if self.engine.ledger().allow_spill(&mut terms) => {}
+                (None, _) => return Err(self.engine.out_of_memory(request)),
             }
         }
     }
@@ -234,8 +232,8 @@ impl<P: Strategy> MemoryManagement<P::Storage> for Manager<P> {
 
     fn alloc(&mut self, size: u64, sync: impl FnOnce()) -> Result<Handle, Error> {
         let request = &Request::new(size);
-        self.serve(request, sync, |engine, moves| {
-            engine.try_allocate_dedicated(request, Terms { moves, lock: None })
+        self.serve(request, sync, |engine, terms| {
+            engine.try_allocate_dedicated(request, terms)
         })
     }
 
@@ -337,6 +335,7 @@ impl<D: VirtualMemory> Manager<Paged<D>> {
     ///
     /// When a setting makes no sense, or the device has no fences.
     pub fn with_config(device: D, config: Config) -> Result<Self, Error> {
+        config.check_needs_no_thread()?;
         Paged::new(device, &config).map(Self::over)
     }
 }

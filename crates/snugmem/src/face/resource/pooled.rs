@@ -6,8 +6,8 @@ use core::ptr::{self, NonNull};
 
 use super::storage::BUFFER_ALIGNMENT;
 use super::{Allocation, HostAccessible, MemoryResource, ResourceId, ResourceStorage};
-use crate::face::{ChunkedPool, PagedPool};
-use crate::pool::{Config, Engine, Error, Request, Stats};
+use crate::face::{Arena, ChunkedPool, PagedPool};
+use crate::pool::{ArenaId, Config, Engine, Error, Request, Stats};
 use crate::storage::{ComputeStorage, HostMapped, Stream, StreamFences, VirtualMemory};
 
 /// A pool in front of any resource, and itself a resource. It serves alignments up to 2 MiB.
@@ -122,6 +122,7 @@ unsafe impl<R: MemoryResource> MemoryResource for PooledMemoryResource<R> {
         }
         self.0.lend(
             Request::new(bytes).align(alignment).stream(stream),
+            Engine::try_allocate,
             |engine, grant| {
                 let range = engine.locate(grant.id);
                 engine.parts().1.get(&range)
@@ -151,17 +152,11 @@ unsafe impl<R: MemoryResource> MemoryResource for PooledMemoryResource<R> {
 // SAFETY: its blocks lie within allocations of `R`.
 unsafe impl<R: HostAccessible> HostAccessible for PooledMemoryResource<R> {}
 
-// SAFETY: the pool gives each block aligned addresses and memory of its own, and keeps them mapped
-// until the block is freed or the pool ends. Host memory has no queued work to wait for.
-unsafe impl<D: VirtualMemory + 'static> MemoryResource for PagedPool<D> {
-    const IS_HOST_ACCESSIBLE: bool = D::IS_HOST;
-    const IS_DEVICE_ACCESSIBLE: bool = !D::IS_HOST;
-
-    pool_methods!(self => self);
-
-    fn allocate_on(&self, bytes: u64, alignment: u64, stream: Stream) -> Result<Allocation, Error> {
+impl<D: VirtualMemory> PagedPool<D> {
+    fn lend_from(&self, arena: ArenaId, request: Request) -> Result<Allocation, Error> {
         self.lend(
-            Request::new(bytes).align(alignment).stream(stream),
+            request,
+            |engine, request, terms| engine.allocate_in(arena, request, terms),
             |_, grant| match NonNull::new(ptr::with_exposed_provenance_mut(grant.address as usize))
             {
                 Some(pointer) if D::IS_HOST => Allocation::on_host(pointer),
@@ -169,11 +164,39 @@ unsafe impl<D: VirtualMemory + 'static> MemoryResource for PagedPool<D> {
             },
         )
     }
-
-    fn fences(&self) -> Option<Box<dyn StreamFences + Send>> {
-        Some(Box::new(self.device_fences()))
-    }
 }
 
-// SAFETY: `HostMapped` promises that the addresses are the host's, and that `IS_HOST` is true.
-unsafe impl<D: HostMapped + 'static> HostAccessible for PagedPool<D> {}
+/// Makes a resource of one arena of a paged pool.
+macro_rules! paged_resource {
+    ($name:ident, $this:ident => $pool:expr, $arena:expr) => {
+        // SAFETY: the pool gives each block aligned addresses and memory of its own, and keeps them
+        // mapped until the block is freed or the pool ends, unless an unsafe call takes them away.
+        // Host memory has no queued work to wait for.
+        unsafe impl<D: VirtualMemory + 'static> MemoryResource for $name<D> {
+            const IS_HOST_ACCESSIBLE: bool = D::IS_HOST;
+            const IS_DEVICE_ACCESSIBLE: bool = !D::IS_HOST;
+
+            pool_methods!($this => $pool);
+
+            fn allocate_on(
+                &$this,
+                bytes: u64,
+                alignment: u64,
+                stream: Stream,
+            ) -> Result<Allocation, Error> {
+                $pool.lend_from($arena, Request::new(bytes).align(alignment).stream(stream))
+            }
+
+            fn fences(&$this) -> Option<Box<dyn StreamFences + Send>> {
+                Some(Box::new($pool.device_fences()))
+            }
+        }
+
+        // SAFETY: `HostMapped` promises that the addresses are the host's, and that `IS_HOST` is
+        // true.
+        unsafe impl<D: HostMapped + 'static> HostAccessible for $name<D> {}
+    };
+}
+
+paged_resource!(PagedPool, self => self, ArenaId::MAIN);
+paged_resource!(Arena, self => self.pool, self.id);

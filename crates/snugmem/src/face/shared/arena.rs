@@ -7,18 +7,19 @@ use super::{Block, PagedPool};
 use crate::pool::{ArenaId, Error, Extent, Paged, Request};
 use crate::storage::VirtualMemory;
 
-/// Addresses of its own within a [`PagedPool`], made by [`arena`](super::Pool::arena).
+/// Addresses of its own within a [`PagedPool`], made by [`arena`](super::Pool::arena) or
+/// [`tagged`](super::Pool::tagged).
 ///
 /// Arenas share their pool's limit, statistics and idle pages, but never a page in use. Dropping
 /// an arena thaws it; its blocks stay valid.
 pub struct Arena<D: VirtualMemory> {
-    pool: PagedPool<D>,
-    id: ArenaId,
+    pub(in crate::face) pool: PagedPool<D>,
+    pub(in crate::face) id: ArenaId,
 }
 
 impl<D: VirtualMemory> Arena<D> {
-    pub(super) fn open(pool: PagedPool<D>) -> Self {
-        let id = pool.lock().engine.open_arena();
+    pub(super) fn open(pool: PagedPool<D>, tag: &str) -> Self {
+        let id = pool.lock().engine.open_arena(tag);
         Self { pool, id }
     }
 
@@ -29,8 +30,8 @@ impl<D: VirtualMemory> Arena<D> {
     /// As for [`Pool::allocate`](super::Pool::allocate).
     pub fn allocate(&self, request: impl Into<Request>) -> Result<Block<Paged<D>>, Error> {
         self.pool
-            .allocate_block(&request.into(), |engine, request| {
-                engine.allocate_in(self.id, request)
+            .allocate_block(&request.into(), |engine, request, terms| {
+                engine.allocate_in(self.id, request, terms)
             })
     }
 
@@ -41,8 +42,8 @@ impl<D: VirtualMemory> Arena<D> {
     /// As for [`Pool::allocate`](super::Pool::allocate).
     pub fn allocate_raw(&self, request: impl Into<Request>) -> Result<u64, Error> {
         self.pool
-            .allocate_address(&request.into(), |engine, request| {
-                engine.allocate_in(self.id, request)
+            .allocate_address(&request.into(), |engine, request, terms| {
+                engine.allocate_in(self.id, request, terms)
             })
     }
 
@@ -54,7 +55,7 @@ impl<D: VirtualMemory> Arena<D> {
     /// [`Error::AddressUnavailable`] when the addresses are in use or pending, or lost their memory.
     pub fn allocate_raw_at(&self, address: u64, request: impl Into<Request>) -> Result<u64, Error> {
         self.pool
-            .allocate_address(&request.into(), |engine, request| {
+            .allocate_address(&request.into(), |engine, request, _| {
                 engine.allocate_at(self.id, address, request)
             })
     }

@@ -1,8 +1,8 @@
 //! What a shared pool needs in order to be a [`MemoryResource`](crate::MemoryResource).
 
-use super::{Pool, in_place};
+use super::Pool;
 use crate::face::{Allocation, ResourceId};
-use crate::pool::{Error, Grant, Request, Strategy};
+use crate::pool::{Error, Grant, Refusal, Request, Strategy, Terms};
 use crate::storage::{ComputeStorage, IoError, Progress, Stream, StreamFences};
 
 impl<P: Strategy> Pool<P> {
@@ -10,9 +10,10 @@ impl<P: Strategy> Pool<P> {
     pub(in crate::face) fn lend(
         &self,
         request: Request,
+        attempt: impl FnMut(&mut P, &Request, Terms<'_>) -> Result<Grant, Refusal>,
         describe: impl FnOnce(&mut P, Grant) -> Allocation,
     ) -> Result<Allocation, Error> {
-        let (grant, mut state) = self.serve(&request, in_place)?;
+        let (grant, mut state) = self.serve(&request, attempt)?;
         let allocation = describe(&mut state.engine, grant);
         state.lent.insert(allocation, request.bytes, grant.id);
         Ok(allocation)

@@ -3,8 +3,11 @@
 mod arena;
 mod block;
 mod lend;
+mod sleep;
+mod sweep;
 
 use std::fmt;
+use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::vec::Vec;
 
@@ -15,8 +18,8 @@ use rustc_hash::FxBuildHasher;
 
 use super::resource::{ResourceId, Table};
 use crate::pool::{
-    BlockId, Chunked, Config, Engine, Error, Extent, Grant, Moves, Paged, Patience, Refusal,
-    Request, Stats, Strategy, Terms, Wait,
+    BlockId, Chunked, Config, DEFAULT_TAG, Engine, Error, Extent, Grant, Moves, Paged, Patience,
+    Refusal, Request, Spills, Stats, Strategy, Terms, Wait,
 };
 use crate::storage::{ComputeStorage, IoError, Stream, VirtualMemory};
 
@@ -44,6 +47,8 @@ struct State<P> {
     /// block but may hold a slice of one of these.
     lent: Table<BlockId>,
     id: ResourceId,
+    /// Dropping it ends the thread that sweeps.
+    sweeper: Option<Sender<()>>,
 }
 
 impl<P: Strategy> Pool<P> {
@@ -54,6 +59,7 @@ impl<P: Strategy> Pool<P> {
                 raw: HashMap::default(),
                 lent: Table::default(),
                 id: ResourceId::unique(),
+                sweeper: None,
             })),
         }
     }
@@ -69,7 +75,7 @@ impl<P: Strategy> Pool<P> {
     /// when the request makes no sense, or the driver fails. The pool is usable afterwards.
     #[inline]
     pub fn allocate(&self, request: impl Into<Request>) -> Result<Block<P>, Error> {
-        self.allocate_block(&request.into(), in_place)
+        self.allocate_block(&request.into(), P::try_allocate)
     }
 
     /// The pool's counts.
@@ -87,7 +93,7 @@ impl<P: Strategy> Pool<P> {
 
     /// Gives all idle memory back to the device, and returns its size in bytes.
     ///
-    /// It does not wait, so memory whose work is unfinished stays.
+    /// It does not wait, so memory whose work is unfinished stays. So do host pages.
     ///
     /// # Errors
     ///
@@ -113,7 +119,7 @@ impl<P: Strategy> Pool<P> {
     fn allocate_block(
         &self,
         request: &Request,
-        attempt: impl FnMut(&mut P, &Request) -> Result<Grant, Refusal>,
+        attempt: impl FnMut(&mut P, &Request, Terms<'_>) -> Result<Grant, Refusal>,
     ) -> Result<Block<P>, Error> {
         let grant = self.grant(request, attempt)?.map(|(grant, _)| grant);
         Ok(Block::new(self.clone(), grant, request))
@@ -124,7 +130,7 @@ impl<P: Strategy> Pool<P> {
     fn grant(
         &self,
         request: &Request,
-        attempt: impl FnMut(&mut P, &Request) -> Result<Grant, Refusal>,
+        attempt: impl FnMut(&mut P, &Request, Terms<'_>) -> Result<Grant, Refusal>,
     ) -> Result<Option<(Grant, Locked<'_, P>)>, Error> {
         if request.bytes == 0 {
             return request.room(1).map(|_| None);
@@ -137,42 +143,53 @@ impl<P: Strategy> Pool<P> {
     fn serve(
         &self,
         request: &Request,
-        mut attempt: impl FnMut(&mut P, &Request) -> Result<Grant, Refusal>,
+        mut attempt: impl FnMut(&mut P, &Request, Terms<'_>) -> Result<Grant, Refusal>,
     ) -> Result<(Grant, Locked<'_, P>), Error> {
         let (mut state, mut patience) = (self.lock(), Patience::default());
+        let mut terms = Terms {
+            moves: Moves::Never,
+            spills: Spills::IfWaitingIsUseless,
+            lock: None,
+        };
         loop {
-            match attempt(&mut state.engine, request) {
+            match attempt(&mut state.engine, request, terms) {
                 Ok(grant) => return Ok((grant, state)),
                 Err(Refusal::Failed(error)) => return Err(error),
                 Err(Refusal::Short | Refusal::MustMove) => {
-                    state = self.wait(state, request, &mut patience)?
+                    let has_waited;
+                    (state, has_waited) = self.wait(state, request, &mut patience)?;
+                    if !has_waited && !state.engine.ledger().allow_spill(&mut terms) {
+                        return Err(state.engine.out_of_memory(request));
+                    }
                 }
             }
         }
     }
 
+    /// Waits for some pending memory, and says whether there was any.
     #[cold]
     fn wait<'a>(
         &'a self,
         mut state: Locked<'a, P>,
         request: &Request,
         patience: &mut Patience,
-    ) -> Result<Locked<'a, P>, Error> {
+    ) -> Result<(Locked<'a, P>, bool), Error> {
         let (ledger, storage) = state.engine.parts();
         match ledger.next_wait(request, patience, storage)? {
-            Wait::Fence(fence, mark) => {
+            Some(Wait::Fence(fence, mark)) => {
                 drop(state);
                 fence.wait()?;
                 state = self.lock();
                 state.engine.parts().0.waited(mark);
             }
-            Wait::Device => match storage.relocation_barrier() {
+            Some(Wait::Device) => match storage.relocation_barrier() {
                 Ok(()) => ledger.timeline.pass_all(),
-                Err(IoError::Unsupported(_)) => return Err(ledger.out_of_memory(request)),
+                Err(IoError::Unsupported(_)) => return Ok((state, false)),
                 Err(error) => return Err(error.into()),
             },
+            None => return Ok((state, false)),
         }
-        Ok(state)
+        Ok((state, true))
     }
 
     /// Only a panic in the device can poison the lock, and the books are in order at each call
@@ -190,7 +207,7 @@ impl<D: VirtualMemory> Pool<Paged<D>> {
     ///
     /// When the device has no fences.
     pub fn new(device: D) -> Result<Self, Error> {
-        Self::with_config(device, Config::new())
+        Paged::new(device, &Config::new()).map(Self::over)
     }
 
     /// A paged pool with the given settings.
@@ -198,8 +215,15 @@ impl<D: VirtualMemory> Pool<Paged<D>> {
     /// # Errors
     ///
     /// When a setting makes no sense, or the device has no fences.
-    pub fn with_config(device: D, config: Config) -> Result<Self, Error> {
-        Paged::new(device, &config).map(Self::over)
+    pub fn with_config(device: D, config: Config) -> Result<Self, Error>
+    where
+        D: 'static,
+    {
+        let pool = Self::over(Paged::new(device, &config)?);
+        if let Some(period) = config.release_after {
+            pool.start_sweeper(period)?;
+        }
+        Ok(pool)
     }
 
     /// Changes the most bytes that the pool may hold, and gives back idle memory above that.
@@ -229,7 +253,13 @@ impl<D: VirtualMemory> Pool<Paged<D>> {
 
     /// Opens a new arena in this pool.
     pub fn arena(&self) -> Arena<D> {
-        Arena::open(self.clone())
+        self.tagged(DEFAULT_TAG)
+    }
+
+    /// Opens a new arena whose blocks have a tag, by which they [`sleep`](Self::sleep) and are
+    /// named when memory runs out. Arenas may share a tag. Other blocks have the tag `default`.
+    pub fn tagged(&self, tag: &str) -> Arena<D> {
+        Arena::open(self.clone(), tag)
     }
 
     /// Allocates a block that is known only by its address, until [`free_raw`](Self::free_raw).
@@ -240,7 +270,7 @@ impl<D: VirtualMemory> Pool<Paged<D>> {
     /// As for [`allocate`](Self::allocate).
     #[inline]
     pub fn allocate_raw(&self, request: impl Into<Request>) -> Result<u64, Error> {
-        self.allocate_address(&request.into(), in_place)
+        self.allocate_address(&request.into(), Paged::try_allocate)
     }
 
     /// Frees a block from [`allocate_raw`](Self::allocate_raw).
@@ -282,7 +312,7 @@ impl<D: VirtualMemory> Pool<Paged<D>> {
     fn allocate_address(
         &self,
         request: &Request,
-        attempt: impl FnMut(&mut Paged<D>, &Request) -> Result<Grant, Refusal>,
+        attempt: impl FnMut(&mut Paged<D>, &Request, Terms<'_>) -> Result<Grant, Refusal>,
     ) -> Result<u64, Error> {
         Ok(self
             .grant(request, attempt)?
@@ -311,18 +341,6 @@ impl<S: ComputeStorage> Pool<Chunked<S>> {
     pub fn with_config(storage: S, config: Config) -> Result<Self, Error> {
         Chunked::new(storage, &config.relocation(false)).map(Self::over)
     }
-}
-
-/// Asks for a block without letting any other move.
-#[inline]
-fn in_place<P: Strategy>(engine: &mut P, request: &Request) -> Result<Grant, Refusal> {
-    engine.try_allocate(
-        request,
-        Terms {
-            moves: Moves::Never,
-            lock: None,
-        },
-    )
 }
 
 impl<P: Strategy> Clone for Pool<P> {

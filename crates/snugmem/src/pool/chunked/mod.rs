@@ -69,6 +69,8 @@ impl<S: ComputeStorage> Chunked<S> {
     pub(crate) fn new(storage: S, config: &Config) -> Result<Self, Error> {
         let unit = storage.alignment() as u64;
         Request::new(0).align(unit).room(1)?;
+        Error::check_setting(config.spill == 0, "spill", "only the paged pool can spill")?;
+        config.check_needs_no_thread()?;
         let relocates = config.relocation && storage.supports_relocation();
         let sharing = match (config.buffer_per_block, relocates) {
             (true, _) => Sharing::Nowhere,
@@ -76,7 +78,7 @@ impl<S: ComputeStorage> Chunked<S> {
             (false, false) => Sharing::InSharedChunks,
         };
         Ok(Self {
-            ledger: Ledger::new(config, &storage),
+            ledger: Ledger::new(config, &storage)?,
             chunks: Chunks::new(sharing),
             shelf: Shelf::default(),
             quarantine: Quarantine::default(),

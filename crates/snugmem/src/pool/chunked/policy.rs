@@ -296,7 +296,7 @@ impl<S: ComputeStorage> Chunked<S> {
 
     /// The bytes by which the pool can grow, as far as it can tell without trying.
     pub(super) fn room(&self) -> u64 {
-        (self.ledger.limit - self.held()).min(self.storage.available_memory().unwrap_or(u64::MAX))
+        self.ledger.room(&self.storage)
     }
 
     pub(super) fn held(&self) -> u64 {

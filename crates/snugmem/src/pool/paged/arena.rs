@@ -1,10 +1,11 @@
 //! Arenas: address ranges that share the pool's limit and idle pages, but never a page in use.
 
+use alloc::string::String;
 use alloc::vec::Vec;
 
 use super::space::Space;
 use super::{Paged, Want};
-use crate::pool::{Error, Refusal, Request};
+use crate::pool::{DEFAULT_TAG, Error, Refusal, Request};
 use crate::storage::{IoError, VirtualMemory};
 
 /// The size of the range for small blocks and of that for large ones, in quarters of the device.
@@ -34,99 +35,200 @@ pub(crate) struct ArenaId(u32);
 impl ArenaId {
     pub(crate) const MAIN: Self = Self(0);
 
+    /// Where its blocks go while the device has room. No host page is ever mapped there.
+    #[inline]
+    pub(super) fn space(self) -> SpaceId {
+        SpaceId(self.0 * 2)
+    }
+
+    /// Where they go otherwise. Keeping host pages apart means that no later block lands on one.
+    pub(super) fn overflow(self) -> SpaceId {
+        SpaceId(self.0 * 2 + 1)
+    }
+
+    #[inline]
+    fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// Names one of an arena's two spaces, in each tier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct SpaceId(pub(super) u32);
+
+impl SpaceId {
+    #[inline]
+    pub(super) fn arena(self) -> ArenaId {
+        ArenaId(self.0 / 2)
+    }
+
+    #[inline]
+    pub(super) fn is_overflow(self) -> bool {
+        self.0 % 2 == 1
+    }
+
+    #[inline]
     pub(super) fn index(self) -> usize {
         self.0 as usize
     }
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct TagId(usize);
 
 /// Which arenas exist. A closed arena hands its ranges, mappings and all, to the next new one.
 #[derive(Debug)]
 pub(super) struct Arenas {
     states: Vec<State>,
     unused: Vec<ArenaId>,
+    tags: Vec<Tag>,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct State {
-    /// Its live and pending blocks, and one more while it is open.
+    /// Its live and pending blocks, one more while it is open, and one more while it sleeps.
     users: u64,
+    tag: TagId,
     is_frozen: bool,
 }
 
-impl State {
-    const NEW: Self = Self {
-        users: 1,
-        is_frozen: false,
-    };
+/// A name for the arenas that sleep and wake together.
+#[derive(Debug)]
+struct Tag {
+    name: String,
+    is_asleep: bool,
 }
 
 impl Arenas {
     pub(super) fn new() -> Self {
-        Self {
-            states: alloc::vec![State::NEW],
+        let mut arenas = Self {
+            states: Vec::new(),
             unused: Vec::new(),
-        }
+            tags: Vec::new(),
+        };
+        arenas.open(DEFAULT_TAG);
+        arenas
+    }
+
+    fn open(&mut self, name: &str) -> ArenaId {
+        let tag = self.find(name).unwrap_or_else(|_| {
+            self.tags.push(Tag {
+                name: name.into(),
+                is_asleep: false,
+            });
+            TagId(self.tags.len() - 1)
+        });
+        let state = State {
+            users: 1 + u64::from(self.tags[tag.0].is_asleep),
+            tag,
+            is_frozen: false,
+        };
+        let next = ArenaId(self.states.len() as u32);
+        let arena = self.unused.pop().unwrap_or_else(|| {
+            self.states.push(state);
+            next
+        });
+        self.states[arena.index()] = state;
+        arena
     }
 
     #[inline]
-    pub(super) fn add_block(&mut self, arena: ArenaId) {
+    pub(super) fn add_user(&mut self, arena: ArenaId) {
         self.states[arena.index()].users += 1;
     }
 
     #[inline]
-    pub(super) fn remove_block(&mut self, arena: ArenaId) {
+    pub(super) fn remove_user(&mut self, arena: ArenaId) {
         let users = &mut self.states[arena.index()].users;
         *users -= 1;
         if *users == 0 {
             self.unused.push(arena);
         }
     }
+
+    pub(super) fn find(&self, name: &str) -> Result<TagId, Error> {
+        let at = self.tags.iter().position(|tag| tag.name == name);
+        at.map(TagId).ok_or_else(|| Error::UnknownTag(name.into()))
+    }
+
+    #[inline]
+    pub(super) fn tag(&self, arena: ArenaId) -> TagId {
+        self.states[arena.index()].tag
+    }
+
+    pub(super) fn name(&self, tag: TagId) -> &str {
+        &self.tags[tag.0].name
+    }
+
+    #[inline]
+    pub(super) fn is_asleep(&self, tag: TagId) -> bool {
+        self.tags[tag.0].is_asleep
+    }
 }
 
-#[cfg_attr(
-    not(feature = "std"),
-    expect(dead_code, reason = "only the shared face has arenas")
-)]
-impl<D: VirtualMemory> Paged<D> {
-    pub(crate) fn open_arena(&mut self) -> ArenaId {
-        let Arenas { states, unused } = &mut self.arenas;
-        let arena = unused.pop().unwrap_or(ArenaId(states.len() as u32));
-        states.resize(states.len().max(arena.index() + 1), State::NEW);
-        states[arena.index()] = State::NEW;
-        arena
+#[cfg(feature = "std")]
+impl Arenas {
+    pub(super) fn tags(&self) -> impl Iterator<Item = TagId> + use<> {
+        (0..self.tags.len()).map(TagId)
     }
 
-    pub(crate) fn close_arena(&mut self, arena: ArenaId) {
-        self.set_frozen(arena, false);
-        self.arenas.remove_block(arena);
-    }
-
-    pub(crate) fn set_frozen(&mut self, arena: ArenaId, is_frozen: bool) {
-        self.arenas.states[arena.index()].is_frozen = is_frozen;
-        for tier in &mut self.tiers {
-            if let Some(Some(space)) = tier.spaces.get_mut(arena.index()) {
-                space.is_frozen = is_frozen;
+    pub(super) fn set_asleep(&mut self, tag: TagId, is_asleep: bool) {
+        if core::mem::replace(&mut self.tags[tag.0].is_asleep, is_asleep) == is_asleep {
+            return;
+        }
+        for arena in (0..self.states.len() as u32).map(ArenaId) {
+            match self.states[arena.index()] {
+                state if state.tag != tag || state.users == 0 => {}
+                _ if is_asleep => self.add_user(arena),
+                _ => self.remove_user(arena),
             }
         }
     }
 }
 
+#[cfg(feature = "std")]
+impl<D: VirtualMemory> Paged<D> {
+    pub(crate) fn open_arena(&mut self, tag: &str) -> ArenaId {
+        self.arenas.open(tag)
+    }
+
+    pub(crate) fn close_arena(&mut self, arena: ArenaId) {
+        self.set_frozen(arena, false);
+        self.arenas.remove_user(arena);
+    }
+
+    pub(crate) fn set_frozen(&mut self, arena: ArenaId, is_frozen: bool) {
+        self.arenas.states[arena.index()].is_frozen = is_frozen;
+        for tier in &mut self.tiers {
+            let spaces = tier.spaces.iter_mut().skip(arena.space().index()).take(2);
+            for space in spaces.flatten() {
+                space.is_frozen = is_frozen;
+            }
+        }
+        self.count_spilled();
+    }
+}
+
 impl<D: VirtualMemory> Paged<D> {
     /// Reserves the addresses that `want` is to be placed in, if that has not been done.
-    pub(super) fn reserve_space(&mut self, request: &Request, want: &Want) -> Result<(), Refusal> {
+    pub(super) fn reserve_space(&mut self, want: &Want) -> Result<(), Refusal> {
         let tier = &mut self.tiers[want.tier];
-        let count = tier.spaces.len().max(want.arena.index() + 1);
+        let count = tier.spaces.len().max(want.space.index() + 1);
         tier.spaces.resize_with(count, || None);
-        let slot @ None = &mut tier.spaces[want.arena.index()] else {
+        let slot @ None = &mut tier.spaces[want.space.index()] else {
             return Ok(());
         };
 
-        let quarters = if want.arena == ArenaId::MAIN {
+        let arena = want.space.arena();
+        let quarters = if arena == ArenaId::MAIN {
             MAIN_RANGE_QUARTERS
         } else {
             OTHER_RANGE_QUARTERS
         };
-        let capacity = self.device.total_memory().unwrap_or(u64::MAX);
+        let mut capacity = self.device.total_memory().unwrap_or(u64::MAX);
+        if want.space.is_overflow() {
+            capacity = capacity.saturating_add(self.ledger.allowance);
+        }
         let mut bytes = (capacity / 4)
             .saturating_mul(quarters[want.tier])
             .clamp(SMALLEST_RANGE, LARGEST_RANGE);
@@ -137,16 +239,14 @@ impl<D: VirtualMemory> Paged<D> {
                 Err(IoError::OutOfMemory { .. }) if bytes / 2 >= want.size.max(SMALLEST_RANGE) => {
                     bytes /= 2
                 }
-                Err(IoError::OutOfMemory { .. }) => {
-                    return Err(self.ledger.out_of_memory(request).into());
-                }
+                Err(IoError::OutOfMemory { .. }) => return Err(Refusal::Short),
                 Err(error) => return Err(error.into()),
             }
         };
         for &peer in &self.peers {
             self.device.grant_access(&mut space.range, peer)?;
         }
-        space.is_frozen = self.arenas.states[want.arena.index()].is_frozen;
+        space.is_frozen = self.arenas.states[arena.index()].is_frozen;
         *slot = Some(space);
         Ok(())
     }

@@ -38,6 +38,18 @@ impl Bits {
         words(run).for_each(|(word, mask)| self.0[word] &= !mask);
     }
 
+    /// How many slots are in both sets.
+    pub(super) fn count_common(&self, other: &Self) -> u64 {
+        let words = iter::zip(&self.0, &other.0);
+        words.map(|(a, b)| u64::from((a & b).count_ones())).sum()
+    }
+
+    /// The slots in the set, lowest first.
+    #[cfg(feature = "std")]
+    pub(super) fn iter(&self) -> impl Iterator<Item = usize> {
+        self.runs().flatten()
+    }
+
     /// The slots of `run` that are not in the set, lowest first.
     pub(super) fn missing(&self, run: Range<usize>) -> impl Iterator<Item = usize> {
         words(run).flat_map(|(word, mask)| {

@@ -19,6 +19,8 @@ pub struct Extent {
     pub page_size: u64,
     /// Whether it is in a range for small blocks.
     pub is_for_small_blocks: bool,
+    /// Whether it is in a range for spilled blocks, so that some of its pages may be the host's.
+    pub is_overflow: bool,
 }
 
 impl<D: VirtualMemory> Paged<D> {
@@ -26,14 +28,15 @@ impl<D: VirtualMemory> Paged<D> {
     pub(crate) fn extents(&self, only: Option<ArenaId>) -> Vec<Extent> {
         let mut extents: Vec<Extent> = Vec::new();
         for (index, tier) in self.tiers.iter().enumerate() {
-            let spaces = tier.spaces.iter().enumerate();
-            let wanted = spaces.filter(|(at, _)| only.is_none_or(|arena| arena.index() == *at));
-            for space in wanted.filter_map(|(_, space)| space.as_ref()) {
+            let spaces = tier.reserved();
+            for (id, space) in spaces.filter(|(id, _)| only.is_none_or(|arena| id.arena() == arena))
+            {
                 extents.extend(space.slots.backed.runs().map(|run| Extent {
                     address: space.address_of(run.start),
                     size: space.offset_of(run.len()),
                     page_size: tier.page_size,
                     is_for_small_blocks: index == 0,
+                    is_overflow: id.is_overflow(),
                 }));
             }
         }
@@ -48,28 +51,27 @@ impl<D: VirtualMemory> Paged<D> {
         address: u64,
         request: &Request,
     ) -> Result<Grant, Refusal> {
-        let want @ Want {
-            size, lane, tier, ..
-        } = self.want(arena, request)?;
+        let want = self.want(arena, request)?;
         self.poll();
-        let now = self.ledger.timeline.mark(lane);
-        let space = self.tiers[tier]
-            .spaces
-            .get_mut(arena.index())
-            .and_then(Option::as_mut);
+        let now = self.ledger.timeline.mark(want.lane);
         let is_aligned = address.is_multiple_of(self.unit.max(want.align));
-        let span = space
-            .filter(|_| is_aligned)
-            .and_then(|space| space.take_at(address, size, now));
-        Ok(self.grant(
-            &want,
-            request,
-            span.ok_or(Error::AddressUnavailable { address })?,
-        ))
+        let spaces = &mut self.tiers[want.tier].spaces;
+        let found = [arena.space(), arena.overflow()]
+            .into_iter()
+            .find_map(|id| {
+                let space = spaces
+                    .get_mut(id.index())?
+                    .as_mut()
+                    .filter(|_| is_aligned)?;
+                Some((id, space.take_at(address, want.size, now)?))
+            });
+        let (space, span) = found.ok_or(Error::AddressUnavailable { address })?;
+        self.count_spilled();
+        Ok(self.grant(&Want { space, ..want }, request, span))
     }
 
     pub(crate) fn set_limit(&mut self, bytes: u64) -> Result<(), Error> {
-        self.ledger.limit = bytes.min(self.device.total_memory().unwrap_or(u64::MAX));
+        self.ledger.set_limit(bytes, &self.device);
         self.poll();
         let excess = self
             .ledger

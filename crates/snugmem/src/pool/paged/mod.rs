@@ -4,7 +4,8 @@
 //! slots in use. A hole therefore costs addresses, not memory.
 //!
 //! A request that the best fit serves from backed slots ends in `space`. Any other is planned in
-//! `plan`, gets its pages in `supply`, and reaches the driver in `pages`.
+//! `plan`, gets its pages in `supply`, and reaches the driver in `pages`. One for which the
+//! device has no room goes on to `spill`.
 
 mod arena;
 mod bits;
@@ -12,18 +13,23 @@ mod bits;
 mod layout;
 mod pages;
 mod plan;
+#[cfg(feature = "std")]
+mod sleep;
 mod slots;
 mod space;
+mod spill;
 mod supply;
+#[cfg(feature = "std")]
+mod sweep;
 
 use alloc::vec::Vec;
 use core::fmt;
 
 pub(crate) use arena::ArenaId;
-use arena::Arenas;
+use arena::{Arenas, SpaceId};
 #[cfg(feature = "std")]
 pub use layout::Extent;
-use pages::{SlotId, Tier};
+use pages::{Location, SlotId, Tier};
 use plan::{Place, Plan};
 
 use super::{Config, Engine, Error, Grant, Home, Ledger, Refusal, Request, Strategy, Terms};
@@ -52,13 +58,15 @@ pub struct Paged<D: VirtualMemory> {
     unit: u64,
     /// The other devices that may reach every range.
     peers: Vec<usize>,
+    /// Whether copies may be running. No page may change hands until they have completed.
+    is_copying: bool,
 }
 
 /// Where a block is.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Site {
     tier: u8,
-    arena: ArenaId,
+    space: SpaceId,
     span: SpanId,
 }
 
@@ -69,7 +77,7 @@ struct Want {
     align: u64,
     lane: Lane,
     tier: usize,
-    arena: ArenaId,
+    space: SpaceId,
 }
 
 impl<D: VirtualMemory> Paged<D> {
@@ -77,7 +85,7 @@ impl<D: VirtualMemory> Paged<D> {
         if device.fences().is_none() {
             return Err(IoError::Unsupported("fences, which the paged pool needs").into());
         }
-        let ledger = Ledger::new(config, &device);
+        let ledger = Ledger::new(config, &device)?;
         let granularity = device.granularity();
         let small = SMALL_PAGE.next_multiple_of(granularity);
         let large = match config.page_size {
@@ -96,6 +104,7 @@ impl<D: VirtualMemory> Paged<D> {
                 });
             }
         };
+        spill::check_allowance(config.spill, large, &device)?;
         let unit = UNIT.max(device.alignment() as u64);
         let tiers = [small, large].map(Tier::new).into();
         Ok(Self {
@@ -105,6 +114,7 @@ impl<D: VirtualMemory> Paged<D> {
             arenas: Arenas::new(),
             plan: Plan::default(),
             peers: Vec::new(),
+            is_copying: false,
             unit,
         })
     }
@@ -114,16 +124,20 @@ impl<D: VirtualMemory> Paged<D> {
         &mut self,
         arena: ArenaId,
         request: &Request,
+        terms: Terms<'_>,
     ) -> Result<Grant, Refusal> {
         let want = self.want(arena, request)?;
         let space = self.tiers[want.tier]
             .spaces
-            .get_mut(arena.index())
+            .get_mut(want.space.index())
             .and_then(Option::as_mut);
         let span = match space.and_then(|space| space.take_backed(want.lane, want.size, want.align))
         {
             Some(span) => span,
-            None => self.place(request, &want)?,
+            None => match self.place(request, &want) {
+                Err(Refusal::Short) => return self.spill(request, &want, terms.spills),
+                outcome => outcome?,
+            },
         };
         Ok(self.grant(&want, request, span))
     }
@@ -131,6 +145,10 @@ impl<D: VirtualMemory> Paged<D> {
     #[inline]
     fn want(&mut self, arena: ArenaId, request: &Request) -> Result<Want, Error> {
         arena::check_fits_a_range(request)?;
+        let tag = self.arenas.tag(arena);
+        if self.arenas.is_asleep(tag) {
+            return Err(Error::Asleep(self.arenas.name(tag).into()));
+        }
         let size = request.room(self.unit)?;
         let lane = self
             .ledger
@@ -141,7 +159,7 @@ impl<D: VirtualMemory> Paged<D> {
             align: request.align,
             lane,
             tier: usize::from(size > SMALL_BLOCK),
-            arena,
+            space: arena.space(),
         })
     }
 
@@ -149,25 +167,26 @@ impl<D: VirtualMemory> Paged<D> {
     #[inline]
     fn grant(&mut self, want: &Want, request: &Request, span: SpanId) -> Grant {
         let Want {
-            tier, arena, lane, ..
+            tier, space, lane, ..
         } = *want;
-        self.arenas.add_block(arena);
+        self.arenas.add_user(space.arena());
         let home = Home::Pooled(Site {
             tier: tier as u8,
-            arena,
+            space,
             span,
         });
         let id = self.ledger.add(home, request.bytes, lane);
         Grant {
             id,
-            address: self.tiers[tier].space(arena).placement[span].offset,
+            address: self.tiers[tier].space(space).placement[span].offset,
         }
     }
 
     /// The order is: memory that is ready, memory whose fence turns out to have passed, growth.
     #[inline(never)]
     fn place(&mut self, request: &Request, want: &Want) -> Result<SpanId, Refusal> {
-        self.reserve_space(request, want)?;
+        self.complete_copies()?;
+        self.reserve_space(want)?;
         if let Some(place) = self.choose(want, false) {
             return Ok(self.commit(want, &place));
         }
@@ -193,7 +212,7 @@ impl<D: VirtualMemory> Paged<D> {
     /// Chooses a place, and moves the frontier only if other streams' holes have no room either.
     fn choose_old_addresses_first(&mut self, want: &Want) -> Option<Place> {
         let place = self.choose(want, true);
-        let space = self.tiers[want.tier].space_mut(want.arena);
+        let space = self.tiers[want.tier].space_mut(want.space);
         let is_old = |place: &Place| space.is_below_frontier(place.start + want.size);
         if place.as_ref().is_some_and(is_old)
             || !space.open_quiet_slots(want.lane, want.size, &self.ledger.timeline)
@@ -220,7 +239,7 @@ impl<D: VirtualMemory> Paged<D> {
             tier.move_home(
                 page,
                 SlotId {
-                    arena: want.arena,
+                    space: want.space,
                     slot,
                 },
             );
@@ -228,7 +247,7 @@ impl<D: VirtualMemory> Paged<D> {
         let inherited = plan
             .inherits_work
             .then(|| self.ledger.timeline.mark(want.lane));
-        tier.space_mut(want.arena)
+        tier.space_mut(want.space)
             .take(&place.room, place.start, want.size, inherited)
     }
 }
@@ -250,15 +269,18 @@ impl<D: VirtualMemory> Engine<D> for Paged<D> {
     }
 
     #[inline]
-    fn try_allocate(&mut self, request: &Request, _: Terms<'_>) -> Result<Grant, Refusal> {
-        self.allocate_in(ArenaId::MAIN, request)
+    fn try_allocate(&mut self, request: &Request, terms: Terms<'_>) -> Result<Grant, Refusal> {
+        self.allocate_in(ArenaId::MAIN, request, terms)
     }
 
     #[inline]
     fn vacate(&mut self, site: Site, mark: Mark) {
-        let space = self.tiers[usize::from(site.tier)].space_mut(site.arena);
+        let space = self.tiers[usize::from(site.tier)].space_mut(site.space);
         space.vacate(site.span, mark, &self.ledger.timeline);
-        self.arenas.remove_block(site.arena);
+        self.arenas.remove_user(site.space.arena());
+        if site.space.is_overflow() {
+            self.count_spilled();
+        }
     }
 
     fn open_holes(&mut self) {
@@ -275,15 +297,23 @@ impl<D: VirtualMemory> Engine<D> for Paged<D> {
     }
 
     fn release_idle(&mut self) -> Result<(), IoError> {
-        (0..self.tiers.len()).try_for_each(|tier| self.shed(tier, usize::MAX))
+        (0..self.tiers.len()).try_for_each(|tier| self.shed(tier, Location::Device, usize::MAX))
     }
 
     fn shrink(&mut self, bytes: u64, _: Lane, _: Terms<'_>) -> Result<(), Refusal> {
         self.shed_or_refuse(None, bytes)
     }
 
+    fn tag_of(&self, site: Site) -> &str {
+        self.arenas.name(self.arenas.tag(site.space.arena()))
+    }
+
+    fn allowance_for(&self, request: &Request) -> Option<u64> {
+        self.allowance_needed(request)
+    }
+
     fn resolve(&self, site: Site, size: u64) -> StorageHandle {
-        let space = self.tiers[usize::from(site.tier)].space(site.arena);
+        let space = self.tiers[usize::from(site.tier)].space(site.space);
         let offset = space.placement[site.span].offset - space.range.address();
         StorageHandle::new(space.range.id(), StorageUtilization::Slice { offset, size })
     }
@@ -291,7 +321,7 @@ impl<D: VirtualMemory> Engine<D> for Paged<D> {
 
 impl<D: VirtualMemory> Drop for Paged<D> {
     fn drop(&mut self) {
-        let is_finished = self.ledger.close(&mut self.device);
+        let is_finished = self.complete_copies().is_ok() && self.ledger.close(&mut self.device);
         for mut tier in self.tiers.drain(..) {
             if is_finished {
                 tier.release_all(&mut self.device, &mut self.ledger.counts);

@@ -5,9 +5,9 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use super::pages::{Leftover, PageId, Tier};
+use super::pages::{Leftover, Location, PageId, Tier};
 use super::space::{Room, Space};
-use super::{ArenaId, Want};
+use super::{SpaceId, Want};
 use crate::placement::{Lane, SpanId, align_up, highest_start, lowest_start};
 use crate::pool::timeline::Timeline;
 use crate::storage::{AddressRange, VirtualMemory};
@@ -39,6 +39,8 @@ pub(super) struct Plan {
     pub(super) gaps: Vec<usize>,
     /// The pages found for the gaps so far.
     pub(super) supply: Vec<PageId>,
+    /// Those of them that are new.
+    pub(super) made: Vec<PageId>,
     /// Whether any of these pages has unfinished work of the block's own stream.
     pub(super) inherits_work: bool,
     /// The place's slots.
@@ -59,7 +61,7 @@ impl Plan {
         timeline: &Timeline,
         may_map: bool,
     ) -> Option<Place> {
-        let space = tier.space(want.arena);
+        let space = tier.space(want.space);
         let mut best: Option<(usize, Place)> = None;
         let holes = space.placement.fits(want.lane, want.size).take(HOLES_TRIED);
         for (tried, hole) in holes.enumerate() {
@@ -110,9 +112,9 @@ impl Plan {
         refused: &Place,
         timeline: &Timeline,
     ) -> Option<Place> {
-        let top = tier.space(want.arena).room_at_top(want.lane);
+        let top = tier.space(want.space).room_at_top(want.lane);
         let top = self.slide(tier, want, top, timeline);
-        let space = tier.space(want.arena);
+        let space = tier.space(want.space);
         let holes = space.placement.fits(want.lane, want.size);
         let (mut fewest, mut best) = (space.pages_needed(refused.start, want.size), None);
         for place in holes.flat_map(|hole| ends(space, hole, want)).chain(top) {
@@ -141,11 +143,11 @@ impl Plan {
             if place.start.checked_add(want.size)? > place.room.addresses.end {
                 return None;
             }
-            let space = tier.space_mut(want.arena);
+            let space = tier.space_mut(want.space);
             space.slots.grow_to(space.run(place.start, want.size).end);
             match self.survey(tier, want, &place, timeline) {
                 Ok(_) => return Some(place),
-                Err(slot) => place.start = tier.space(want.arena).address_of(slot + 1),
+                Err(slot) => place.start = tier.space(want.space).address_of(slot + 1),
             }
         }
     }
@@ -158,14 +160,12 @@ impl Plan {
         place: &Place,
         timeline: &Timeline,
     ) -> Result<usize, usize> {
-        let space = tier.space(want.arena);
+        let space = tier.space(want.space);
         self.start_survey(space.run(place.start, want.size));
-        let room = &place.room.addresses;
         let mut cost = 0;
         for slot in space.slots.backed.missing(self.run.clone()) {
             // Part of a slot may be a hole of another lane, which must not find our work there.
-            let is_ours =
-                room.start <= space.address_of(slot) && space.address_of(slot + 1) <= room.end;
+            let is_ours = space.is_within(slot, &place.room);
             let heir = if is_ours {
                 heir(tier, want)
             } else {
@@ -174,7 +174,7 @@ impl Plan {
             let mapped = space.slots.mapped[slot];
             if let Some(page) = mapped
                 && let Some(leftover) = tier.offer(page, heir, timeline)
-                && self.claim(tier, want.arena, page, leftover)
+                && self.claim(tier, want.space, page, leftover)
             {
                 self.claims.push((slot, page));
                 continue;
@@ -193,6 +193,7 @@ impl Plan {
         self.claims.clear();
         self.gaps.clear();
         self.supply.clear();
+        self.made.clear();
         self.inherits_work = false;
         self.run = run;
         self.surveys += 1;
@@ -203,24 +204,68 @@ impl Plan {
         &mut self,
         tier: &Tier<D>,
         want: &Want,
+        location: Location,
         timeline: &Timeline,
     ) -> usize {
-        let mut idle = tier.idle(heir(tier, want), timeline);
+        let mut idle = tier.idle(location, heir(tier, want), timeline);
         while self.supply.len() < self.gaps.len()
             && let Some((page, leftover)) = idle.next()
         {
-            if self.claim(tier, want.arena, page, leftover) {
+            if self.claim(tier, want.space, page, leftover) {
                 self.supply.push(page);
             }
         }
         self.gaps.len() - self.supply.len()
     }
 
+    /// Adds as gaps the slots of `place` whose idle host page could give way to a device page.
+    pub(super) fn add_host_slots<D: VirtualMemory>(
+        &mut self,
+        tier: &Tier<D>,
+        want: &Want,
+        place: &Place,
+        timeline: &Timeline,
+    ) {
+        let space = tier.space(want.space);
+        let slots = &space.slots;
+        let idle = slots.used.missing(self.run.clone()).filter(|&slot| {
+            !space.is_frozen && slots.on_host.contains(slot) && slots.backed.contains(slot)
+        });
+        let claimed = self.claims.iter().map(|&(slot, _)| slot);
+        let claimed = claimed.filter(|&slot| slots.on_host.contains(slot));
+        self.gaps.extend(
+            idle.chain(claimed).filter(|&slot| {
+                space.is_within(slot, &place.room) && slots.is_quiet(slot, timeline)
+            }),
+        );
+    }
+
+    /// Lets the gaps after the first `needed` keep their host page, unless they got another.
+    pub(super) fn keep_host_slots(&mut self, needed: usize) {
+        self.gaps.truncate(needed.max(self.supply.len()));
+        let replaced = &mut self.gaps[needed..];
+        replaced.sort_unstable();
+        self.claims
+            .retain(|(slot, _)| replaced.binary_search(slot).is_err());
+    }
+
+    /// How many more host pages will be behind blocks, if the gaps that are left get such pages.
+    pub(super) fn host_pages<D: VirtualMemory>(&self, tier: &Tier<D>, want: &Want) -> usize {
+        let space = tier.space(want.space);
+        let new_slots = space.kept().missing(self.run.clone());
+        let on_host = new_slots.filter(|&slot| space.slots.on_host.contains(slot));
+        let replaced = self
+            .gaps
+            .iter()
+            .filter(|&&at| space.slots.on_host.contains(at));
+        on_host.count() - replaced.count() + self.gaps.len() - self.supply.len()
+    }
+
     /// Counts an idle page in, unless another slot of the place already relies on it.
     fn claim<D: VirtualMemory>(
         &mut self,
         tier: &Tier<D>,
-        arena: ArenaId,
+        space: SpaceId,
         page: PageId,
         leftover: Leftover,
     ) -> bool {
@@ -229,7 +274,7 @@ impl Plan {
         }
         let is_inside = tier
             .home(page)
-            .is_some_and(|at| at.arena == arena && self.run.contains(&at.slot));
+            .is_some_and(|at| at.space == space && self.run.contains(&at.slot));
         if is_inside || self.claimed_in[page.index()] == self.surveys {
             return false;
         }
@@ -256,7 +301,7 @@ fn ends<R: AddressRange>(
 /// The lane whose unfinished work a borrowed page may have. A frozen arena accepts none, because
 /// its graph can be replayed on any stream.
 fn heir<D: VirtualMemory>(tier: &Tier<D>, want: &Want) -> Lane {
-    if tier.space(want.arena).is_frozen {
+    if tier.space(want.space).is_frozen {
         Lane::OPEN
     } else {
         want.lane

@@ -15,8 +15,12 @@ pub(super) struct Slots {
     pub(super) mapped: Vec<Option<PageId>>,
     /// The slots that are the home of their page. Only these may be used.
     pub(super) backed: Bits,
-    /// The slots that a live or pending block touches. All of them are backed.
+    /// The slots that a live or pending block touches. Unless they sleep, all are backed.
     pub(super) used: Bits,
+    /// The slots whose mapped page is in host memory.
+    pub(super) on_host: Bits,
+    /// The slots in which no block has been freed since the last sweep.
+    pub(super) stale: Bits,
     /// How many blocks begin or end in each slot.
     ends: Vec<u32>,
     /// The last free that touched each slot.
@@ -31,6 +35,8 @@ impl Slots {
             self.mapped.resize(count, None);
             self.backed.resize(count);
             self.used.resize(count);
+            self.on_host.resize(count);
+            self.stale.resize(count);
             self.ends.resize(count, 0);
             self.last_use.resize(count, Mark::OPEN);
             self.earlier_uses.resize(count, Vec::new());
@@ -47,6 +53,7 @@ impl Slots {
     #[inline]
     pub(super) fn vacate(&mut self, run: Range<usize>, mark: Mark, timeline: &Timeline) {
         let (first, last) = (run.start, run.end - 1);
+        self.stale.remove_all(run);
         if last - first > 1 {
             // The block had these slots to itself, so no other lane's work is left on them.
             self.used.remove_all(first + 1..last);

@@ -1,8 +1,11 @@
 //! One address range: where its blocks are, and what backs its slots.
 
+use alloc::collections::BTreeMap;
 use core::mem;
 use core::ops::Range;
 
+use super::bits::Bits;
+use super::pages::PageId;
 use super::slots::Slots;
 use crate::placement::{Lane, Mark, Placement, SpanId, lowest_start};
 use crate::pool::timeline::Timeline;
@@ -20,6 +23,9 @@ pub(super) struct Space<R> {
     pub(super) slots: Slots,
     /// A frozen space lends and releases no page.
     pub(super) is_frozen: bool,
+    /// The slots that waking must restore, each with the host page that has its contents, unless
+    /// they were discarded.
+    pub(super) sleeping: BTreeMap<usize, Option<PageId>>,
     /// A taken span, from a slot boundary to the end of the range. It is never empty.
     frontier: SpanId,
     base: u64,
@@ -44,6 +50,7 @@ impl<R: AddressRange> Space<R> {
             placement,
             slots,
             is_frozen: false,
+            sleeping: BTreeMap::new(),
             frontier,
             base,
             slot_size,
@@ -160,9 +167,20 @@ impl<R: AddressRange> Space<R> {
 
     /// How many pages a block here would take from the rest of the pool.
     pub(super) fn pages_needed(&self, start: u64, size: u64) -> usize {
+        self.kept().missing(self.run(start, size)).count()
+    }
+
+    /// The slots whose page must stay.
+    pub(super) fn kept(&self) -> &Bits {
         let Slots { backed, used, .. } = &self.slots;
-        let kept = if self.is_frozen { backed } else { used };
-        kept.missing(self.run(start, size)).count()
+        if self.is_frozen { backed } else { used }
+    }
+
+    /// Whether `room` has the whole of `slot`.
+    #[inline]
+    pub(super) fn is_within(&self, slot: usize, room: &Room) -> bool {
+        let Range { start, end } = room.addresses;
+        start <= self.address_of(slot) && self.address_of(slot + 1) <= end
     }
 
     pub(super) fn room_of(&self, hole: SpanId) -> Room {

@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 
-use super::pages::{PageId, SlotId};
+use super::pages::{Location, PageId, SlotId};
 use super::{Paged, Want};
 use crate::placement::Lane;
 use crate::pool::Refusal;
@@ -18,20 +18,33 @@ const KEPT_BYTES: u64 = 8 << 20;
 const PAGES_WORTH_ASKING: u64 = 32;
 
 impl<D: VirtualMemory> Paged<D> {
-    /// Maps a page at every gap of the plan.
+    /// Maps a device page at every gap of the plan.
+    pub(super) fn map_gaps(&mut self, want: &Want) -> Result<(), Refusal> {
+        let missing = self.borrow(want, Location::Device);
+        let outcome = self.grow(want, missing);
+        self.map_supply(want, outcome)
+    }
+
+    /// Adds idle pages to the plan's supply, and returns how many gaps are left.
+    pub(super) fn borrow(&mut self, want: &Want, location: Location) -> usize {
+        let (tier, timeline) = (&self.tiers[want.tier], &self.ledger.timeline);
+        self.plan.borrow(tier, want, location, timeline)
+    }
+
+    /// Maps the plan's supply at its gaps, if it was `gathered`.
     ///
     /// No page has a new home yet, so after a failure only the new pages must go back: a mapping
     /// that nothing uses is harmless.
-    pub(super) fn map_gaps(&mut self, want: &Want) -> Result<(), Refusal> {
-        let missing = self
-            .plan
-            .borrow(&self.tiers[want.tier], want, &self.ledger.timeline);
-        let borrowed = self.plan.supply.len();
-        let outcome = self.grow(want, missing).and_then(|()| {
-            let tier = &mut self.tiers[want.tier];
+    pub(super) fn map_supply(
+        &mut self,
+        want: &Want,
+        gathered: Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        let tier = &mut self.tiers[want.tier];
+        let outcome = gathered.and_then(|()| {
             for (&slot, &page) in self.plan.gaps.iter().zip(&self.plan.supply) {
                 let at = SlotId {
-                    arena: want.arena,
+                    space: want.space,
                     slot,
                 };
                 match tier.map(page, at, &mut self.device, &mut self.ledger.counts) {
@@ -43,34 +56,42 @@ impl<D: VirtualMemory> Paged<D> {
             Ok(())
         });
         if outcome.is_err() {
-            for page in self.plan.supply.drain(borrowed..).rev() {
+            for page in self.plan.made.drain(..).rev() {
                 // A page that the driver will not take back stays idle, and counted.
-                _ = self.tiers[want.tier].release(page, &mut self.device, &mut self.ledger.counts);
+                _ = tier.release(page, &mut self.device, &mut self.ledger.counts);
             }
         }
         outcome
     }
 
-    /// Adds `count` new pages to the plan's supply.
-    fn grow(&mut self, want: &Want, count: usize) -> Result<(), Refusal> {
+    /// Adds `count` new device pages to the plan's supply.
+    pub(super) fn grow(&mut self, want: &Want, count: usize) -> Result<(), Refusal> {
         if count == 0 {
             return Ok(());
         }
-        self.make_room(want, count as u64 * self.tiers[want.tier].page_size)?;
-        while self.plan.supply.len() < self.plan.gaps.len() {
-            match self.tiers[want.tier].create(&mut self.device, &mut self.ledger.counts) {
-                Ok(page) => self.plan.supply.push(page),
+        let page_size = self.tiers[want.tier].page_size;
+        self.make_room(want, count as u64 * page_size)?;
+        let enough = self.plan.supply.len() + count;
+        while self.plan.supply.len() < enough {
+            match self.add_new_page(want, Location::Device) {
                 // Something else has the memory, so the pool is at its limit.
-                Err(IoError::OutOfMemory { .. }) => {
-                    let page_size = self.tiers[want.tier].page_size;
-                    if self.shed_others(Some(want.tier), page_size, 0)? == 0 {
-                        return Err(Refusal::Short);
-                    }
-                }
-                Err(error) => return Err(error.into()),
+                Err(Refusal::Short) if self.shed_others(Some(want.tier), page_size, 0)? > 0 => {}
+                outcome => outcome?,
             }
         }
         Ok(())
+    }
+
+    pub(super) fn add_new_page(&mut self, want: &Want, location: Location) -> Result<(), Refusal> {
+        match self.tiers[want.tier].create(location, &mut self.device, &mut self.ledger.counts) {
+            Ok(page) => {
+                self.plan.supply.push(page);
+                self.plan.made.push(page);
+                Ok(())
+            }
+            Err(IoError::OutOfMemory { .. }) => Err(Refusal::Short),
+            Err(error) => Err(error.into()),
+        }
     }
 
     /// Gives back idle pages of other sizes, so that `bytes` more stay within the limit, and as
@@ -80,8 +101,14 @@ impl<D: VirtualMemory> Paged<D> {
         let over_limit = (counts.held_bytes + bytes).saturating_sub(self.ledger.limit);
         // Making many pages only to give them all back would starve others for nothing.
         let is_many = bytes / self.tiers[want.tier].page_size >= PAGES_WORTH_ASKING;
-        let available = is_many.then(|| self.device.available_memory()).flatten();
-        let over_limit = over_limit.max(bytes.saturating_sub(available.unwrap_or(u64::MAX)));
+        // A pool that spills meets a full device again and again.
+        let asks = is_many || self.ledger.headroom > 0 || self.ledger.allowance > 0;
+        let free = if asks {
+            self.ledger.free_on(&self.device)
+        } else {
+            u64::MAX
+        };
+        let over_limit = over_limit.max(bytes.saturating_sub(free));
         if over_limit > 0 {
             self.shed_or_refuse(Some(want.tier), over_limit)?;
         }
@@ -104,11 +131,7 @@ impl<D: VirtualMemory> Paged<D> {
         spared: Option<usize>,
         bytes: u64,
     ) -> Result<(), Refusal> {
-        let idle: u64 = self
-            .other_tiers(spared)
-            .map(|tier| self.idle_bytes(tier))
-            .sum();
-        if idle < bytes {
+        if self.idle_in_others(spared, Lane::OPEN) < bytes {
             return Err(Refusal::Short);
         }
         self.shed_others(spared, bytes, 0)?;
@@ -127,9 +150,9 @@ impl<D: VirtualMemory> Paged<D> {
         for tier in self.other_tiers(spared) {
             if shed < bytes {
                 let page_size = self.tiers[tier].page_size;
-                let spare = self.idle_bytes(tier).saturating_sub(kept) / page_size;
+                let spare = self.idle_bytes(tier, Lane::OPEN).saturating_sub(kept) / page_size;
                 let count = spare.min((bytes - shed).div_ceil(page_size));
-                self.shed(tier, count as usize)?;
+                self.shed(tier, Location::Device, count as usize)?;
                 shed += count * page_size;
             }
         }
@@ -137,10 +160,16 @@ impl<D: VirtualMemory> Paged<D> {
     }
 
     /// Gives back up to `count` of a tier's idle pages whose work has finished.
-    pub(super) fn shed(&mut self, tier: usize, count: usize) -> Result<(), IoError> {
+    pub(super) fn shed(
+        &mut self,
+        tier: usize,
+        location: Location,
+        count: usize,
+    ) -> Result<(), IoError> {
+        self.complete_copies()?;
         let tier = &mut self.tiers[tier];
         let idle = tier
-            .idle(Lane::OPEN, &self.ledger.timeline)
+            .idle(location, Lane::OPEN, &self.ledger.timeline)
             .map(|(page, _)| page);
         let pages: Vec<PageId> = idle.take(count).collect();
         pages
@@ -148,12 +177,33 @@ impl<D: VirtualMemory> Paged<D> {
             .try_for_each(|page| tier.release(page, &mut self.device, &mut self.ledger.counts))
     }
 
-    fn idle_bytes(&self, tier: usize) -> u64 {
-        let tier = &self.tiers[tier];
-        tier.idle(Lane::OPEN, &self.ledger.timeline).count() as u64 * tier.page_size
+    /// Waits for the copies that may be running.
+    pub(super) fn complete_copies(&mut self) -> Result<(), IoError> {
+        if self.is_copying {
+            self.device.relocation_complete()?;
+            self.is_copying = false;
+        }
+        Ok(())
     }
 
-    fn other_tiers(&self, spared: Option<usize>) -> impl Iterator<Item = usize> + use<D> {
+    /// The device bytes of a tier that `heir` may have now.
+    pub(super) fn idle_bytes(&self, tier: usize, heir: Lane) -> u64 {
+        let tier = &self.tiers[tier];
+        tier.idle(Location::Device, heir, &self.ledger.timeline)
+            .count() as u64
+            * tier.page_size
+    }
+
+    /// The same, summed over the tiers but `spared`.
+    pub(super) fn idle_in_others(&self, spared: Option<usize>, heir: Lane) -> u64 {
+        let tiers = self.other_tiers(spared);
+        tiers.map(|tier| self.idle_bytes(tier, heir)).sum()
+    }
+
+    pub(super) fn other_tiers(
+        &self,
+        spared: Option<usize>,
+    ) -> impl Iterator<Item = usize> + use<D> {
         (0..self.tiers.len()).filter(move |&tier| Some(tier) != spared)
     }
 }

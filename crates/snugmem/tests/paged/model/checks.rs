@@ -8,7 +8,7 @@ use super::{Model, Reach};
 use crate::{KIB, PAGE, assert_counts_agree, span};
 
 /// An idle stream that the pool never hears of, so that reading on it holds nothing back.
-const OBSERVER: Stream = Stream::new(u64::MAX);
+pub(super) const OBSERVER: Stream = Stream::new(u64::MAX);
 
 impl Model {
     /// Runs after every operation.
@@ -32,21 +32,27 @@ impl Model {
             (least..=most).contains(&stats.pending_bytes),
             "{least}..={most}: {stats:?}"
         );
+        let bare = self.freed.iter().filter(|freed| freed.was_asleep);
+        let elsewhere =
+            stats.host_bytes + stats.sleeping_bytes + bare.map(|freed| freed.bytes).sum::<u64>();
         assert!(
-            stats.live_bytes + stats.pending_bytes <= stats.held_bytes,
+            stats.live_bytes + stats.pending_bytes <= stats.held_bytes + elsewhere,
             "{stats:?}"
         );
         assert!(stats.peak_pending_bytes >= stats.pending_bytes.max(before.peak_pending_bytes));
+        assert!(stats.spilled_bytes <= stats.host_bytes, "{stats:?}");
         reach.surely_pending += u64::from(least > 0);
     }
 
     fn check_contents(&self, reach: &mut Reach) {
-        for live in &self.live {
+        for live in self.live.iter().filter(|live| !self.asleep[live.group]) {
             self.device
                 .read(OBSERVER, &span(&live.block), live.tag)
                 .unwrap();
         }
-        for (span, tag) in self.arenas.iter().flatten().flat_map(|open| &open.kept) {
+        let arenas = self.arenas.iter().zip(self.asleep);
+        let awake = arenas.filter_map(|(open, is_asleep)| open.as_ref().filter(|_| !is_asleep));
+        for (span, tag) in awake.flat_map(|open| &open.kept) {
             self.device.read(OBSERVER, span, *tag).unwrap();
             reach.frozen_reads += 1;
         }
@@ -105,10 +111,10 @@ impl Model {
     /// Trims a pool that knows all its work to be finished: only the pages in use may stay.
     pub(super) fn check_trim(&self) {
         self.pool.trim().unwrap();
-        if self.arenas.iter().flatten().any(|open| open.is_frozen) {
+        if self.arenas.iter().flatten().any(|open| open.is_frozen) || self.asleep.contains(&true) {
             return;
         }
-        let held = self.pool.stats().held_bytes;
+        let held = self.pool.stats().held_bytes + self.pool.stats().spilled_bytes;
         let blocks = self
             .live
             .iter()

@@ -5,10 +5,11 @@
 
 mod checks;
 mod op;
+mod sleep;
 
 use std::collections::BTreeSet;
 
-pub use op::{ARENAS, Op, Reach, STREAMS, Setup};
+pub use op::{ARENAS, Op, Reach, STREAMS, Setup, TAGS};
 use snugmem::sim::SimDevice;
 use snugmem::{Arena, Config, DeviceSpan, Error, IoError, PagedPool, Request, Stream};
 
@@ -23,6 +24,9 @@ pub struct Model {
     held: BTreeSet<Stream>,
     capturing: BTreeSet<Stream>,
     arenas: [Option<OpenArena>; ARENAS],
+    /// By tag: whether it is asleep, and whether its contents are gone.
+    asleep: [bool; TAGS.len()],
+    discarded: [bool; TAGS.len()],
     live: Vec<Live>,
     freed: Vec<Freed>,
     peak_live_bytes: u64,
@@ -45,6 +49,8 @@ struct Live {
     tag: u64,
     /// `None` also once its arena has been closed.
     arena: Option<usize>,
+    /// The index of its arena's tag.
+    group: usize,
     /// Every stream that has used it.
     users: BTreeSet<Stream>,
     /// Its own stream, and the others, for as long as they are not retired.
@@ -55,6 +61,8 @@ struct Live {
 /// A freed block that may be pending.
 struct Freed {
     bytes: u64,
+    /// If so it counts as pending with no memory behind it.
+    was_asleep: bool,
     /// Its streams that the pool may not have seen idle since the free.
     unseen: BTreeSet<Stream>,
     /// Its other streams that have surely been stuck since the free.
@@ -66,7 +74,7 @@ impl Model {
         let device = setup
             .capacity
             .map_or_else(SimDevice::unlimited, SimDevice::new);
-        let config = Config::new().page_size(setup.page_size);
+        let config = Config::new().page_size(setup.page_size).spill(setup.spill);
         let config = setup.limit.into_iter().fold(config, Config::limit);
         Self {
             setup,
@@ -76,6 +84,8 @@ impl Model {
             held: BTreeSet::new(),
             capturing: BTreeSet::new(),
             arenas: Default::default(),
+            asleep: Default::default(),
+            discarded: Default::default(),
             live: Vec::new(),
             freed: Vec::new(),
             peak_live_bytes: 0,
@@ -128,6 +138,21 @@ impl Model {
                 self.device.set_foreign_bytes(bytes);
                 self.foreign_bytes = bytes;
             }
+            Op::Sleep { tag, discard } => self.sleep(tag, discard, reach),
+            Op::Wake => self.wake(reach),
+            Op::Unspill => self.unspill(reach),
+            Op::Sweep => {
+                _ = self
+                    .pool
+                    .sweep()
+                    .map_err(|it| self.check_driver_error(&it, calls, reach))
+            }
+            Op::TrimHost => {
+                _ = self
+                    .pool
+                    .trim_host()
+                    .map_err(|it| self.check_driver_error(&it, calls, reach))
+            }
             Op::Fail { call, is_full } => {
                 if is_full {
                     self.device
@@ -164,7 +189,14 @@ impl Model {
     ) {
         let (before, calls) = (self.pool.stats(), self.device.calls());
         let outcome = self.request(arena, on(stream, bytes).align(align));
-        let after = self.pool.stats();
+        let (after, group) = (self.pool.stats(), arena.unwrap_or(ARENAS));
+        if self.asleep[group] && bytes > 0 {
+            return assert_eq!(outcome.unwrap_err(), Error::Asleep(TAGS[group].into()));
+        }
+        if after.spilled_bytes > before.spilled_bytes {
+            assert!(after.spilled_bytes <= self.setup.spill, "{after:?}");
+            reach.spills += 1;
+        }
         if after.waits > before.waits {
             self.freed.iter_mut().for_each(|freed| freed.stuck.clear());
         }
@@ -202,6 +234,7 @@ impl Model {
             block,
             tag: self.serial,
             arena,
+            group,
             users: [stream].into(),
             own: Some(stream),
             others: BTreeSet::new(),
@@ -221,11 +254,13 @@ impl Model {
         };
         let live = self.live.swap_remove(index);
         let span = span(&live.block);
-        for &stream in live.own.iter().chain(&live.others) {
+        let users = live.own.iter().chain(&live.others);
+        for &stream in users.filter(|_| !self.asleep[live.group]) {
             self.device.read(stream, &span, live.tag).unwrap();
         }
         self.freed.push(Freed {
             bytes: span.size(),
+            was_asleep: self.asleep[live.group],
             unseen: live.users,
             stuck: &live.others & &self.held,
         });
@@ -240,6 +275,9 @@ impl Model {
             return;
         };
         let live = &mut self.live[index];
+        if self.asleep[live.group] {
+            return;
+        }
         live.block.record_use(stream).unwrap();
         self.device
             .read(stream, &span(&live.block), live.tag)
@@ -291,7 +329,7 @@ impl Model {
 
     fn open(&mut self, index: usize) {
         self.arenas[index].get_or_insert_with(|| OpenArena {
-            arena: self.pool.arena(),
+            arena: self.pool.tagged(TAGS[index]),
             is_frozen: false,
             kept: Vec::new(),
         });

@@ -2,12 +2,15 @@
 
 pub const STREAMS: usize = 4;
 pub const ARENAS: usize = 2;
+/// The tag of each arena, and then that of the pool itself.
+pub const TAGS: [&str; ARENAS + 1] = ["first", "second", "default"];
 
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
     pub capacity: Option<u64>,
     pub limit: Option<u64>,
     pub page_size: u64,
+    pub spill: u64,
 }
 
 /// One step. Streams and arenas are indices, and a block is an index that wraps round.
@@ -47,6 +50,14 @@ pub enum Op {
     /// Finishes all work and trims, after which the model knows what must be held.
     Settle,
     Foreign(u64),
+    Sleep {
+        tag: usize,
+        discard: bool,
+    },
+    Wake,
+    Unspill,
+    Sweep,
+    TrimHost,
     /// Plans the failure of a coming driver call, as a fault or as a full device.
     Fail {
         call: u64,
@@ -68,4 +79,9 @@ pub struct Reach {
     pub surely_pending: u64,
     /// Checks of a freed block in a frozen arena.
     pub frozen_reads: u64,
+    pub spills: u64,
+    pub unspills: u64,
+    /// Wakes that had something to restore, and those that found too little memory.
+    pub wakes: u64,
+    pub refused_wakes: u64,
 }

@@ -1,0 +1,340 @@
+//! Taking pages from under blocks that nothing uses meanwhile, and putting others there.
+//!
+//! A slot is entered as sleeping once its contents are safe, and before its page goes. It leaves
+//! that list only when its whole tag has been restored. So after a failure at any point, waking
+//! the tag brings every byte back.
+
+use alloc::vec::Vec;
+
+use super::arena::TagId;
+use super::pages::{Location, PageId, SlotId};
+use super::{Paged, SpaceId};
+use crate::placement::Lane;
+use crate::pool::{Engine, Error, Request, shortage};
+use crate::storage::{IoError, VirtualMemory};
+
+/// Saving gives back the pages of one batch while the next is being copied.
+const BATCH_BYTES: u64 = 128 << 20;
+
+/// A slot, with its tier.
+type Spot = (usize, SlotId);
+
+impl<D: VirtualMemory> Paged<D> {
+    /// Puts the tags in `only` to sleep, or all, and saves those that are not in `discard`.
+    pub(crate) fn sleep(&mut self, only: Option<&[&str]>, discard: &[&str]) -> Result<(), Error> {
+        let (mut tags, discard) = (self.find_tags(only)?, self.find_tags(Some(discard))?);
+        tags.extend(&discard);
+        tags.retain(|&tag| !self.arenas.is_asleep(tag));
+        self.wait_for_device()?;
+        let (saved, discarded): (Vec<Spot>, Vec<Spot>) = self
+            .kept_spots(Location::Device, |tag| tags.contains(&tag))
+            .into_iter()
+            .partition(|(_, at)| !discard.contains(&self.arenas.tag(at.space.arena())));
+        self.stock_host_pages(&saved)?;
+
+        tags.iter()
+            .for_each(|&tag| self.arenas.set_asleep(tag, true));
+        let outcome = self.save(&saved).and_then(|()| {
+            self.evict(discarded.iter().map(|&spot| (spot, None)))?;
+            self.release_idle()
+        });
+        if outcome.is_err() {
+            // If this fails too, the tags stay asleep until a later wake.
+            _ = self.restore(&tags);
+        }
+        Ok(outcome?)
+    }
+
+    /// Wakes the tags in `only`, or all.
+    pub(crate) fn wake(&mut self, only: Option<&[&str]>) -> Result<(), Error> {
+        let mut tags = self.find_tags(only)?;
+        tags.retain(|&tag| self.arenas.is_asleep(tag));
+        if tags.is_empty() {
+            return Ok(());
+        }
+        self.poll();
+        self.release_idle()?;
+        if self.bytes_to_wake(&tags) > self.ledger.room(&self.device) {
+            self.wait_for_device()?;
+            self.release_idle()?;
+        }
+        let size = self.bytes_to_wake(&tags);
+        let outcome = if size <= self.ledger.room(&self.device) {
+            self.restore(&tags)
+                .inspect_err(|_| _ = self.undo_restore(&tags))
+        } else {
+            Err(IoError::OutOfMemory { size })
+        };
+        outcome.map_err(|error| match error {
+            IoError::OutOfMemory { .. } => shortage::describe(self, &Request::new(size), None),
+            error => error.into(),
+        })
+    }
+
+    /// Puts device pages in the place of as many spilled ones as there is room for, and returns
+    /// their size.
+    pub(crate) fn unspill(&mut self) -> Result<u64, Error> {
+        if self.ledger.counts.spilled_bytes == 0 {
+            return Ok(0);
+        }
+        self.wait_for_device()?;
+        self.release_idle()?;
+        let spilled = self.kept_spots(Location::Host, |tag| !self.arenas.is_asleep(tag));
+        let spots = self.stock_device_pages(spilled)?;
+
+        // Each slot sleeps for a moment, with the page that it has as its saved contents.
+        let mut tags: Vec<TagId> = spots
+            .iter()
+            .map(|(_, at)| self.arenas.tag(at.space.arena()))
+            .collect();
+        tags.dedup();
+        tags.iter()
+            .for_each(|&tag| self.arenas.set_asleep(tag, true));
+        let unmapped = spots.iter().try_for_each(|&(tier, at)| {
+            let (tier, counts) = (&mut self.tiers[tier], &mut self.ledger.counts);
+            let page = tier.space(at.space).slots.mapped[at.slot].expect("the slot is backed");
+            tier.unmap_everywhere(page, &mut self.device, counts)?;
+            tier.begin_sleep(at, Some(page), counts);
+            Ok(())
+        });
+        // The caller did not ask for a sleep, so a failure gets a second try.
+        let restored = self.restore(&tags).inspect_err(|_| _ = self.restore(&tags));
+        self.count_spilled();
+        unmapped.and(restored)?;
+        Ok(spots
+            .iter()
+            .map(|&(tier, _)| self.tiers[tier].page_size)
+            .sum())
+    }
+
+    /// Gives back the idle host pages, and returns their size.
+    pub(crate) fn trim_host(&mut self) -> Result<u64, Error> {
+        let before = self.ledger.counts.host_bytes;
+        self.poll();
+        (0..self.tiers.len()).try_for_each(|tier| self.shed(tier, Location::Host, usize::MAX))?;
+        Ok(before - self.ledger.counts.host_bytes)
+    }
+
+    pub(crate) fn sleeping_tags(&self) -> impl Iterator<Item = &str> {
+        let asleep = self.arenas.tags().filter(|&tag| self.arenas.is_asleep(tag));
+        asleep.map(|tag| self.arenas.name(tag))
+    }
+
+    fn find_tags(&self, names: Option<&[&str]>) -> Result<Vec<TagId>, Error> {
+        match names {
+            Some(names) => names.iter().map(|name| self.arenas.find(name)).collect(),
+            None => Ok(self.arenas.tags().collect()),
+        }
+    }
+
+    /// Waits for all work, after which nothing is pending and every slot is quiet.
+    fn wait_for_device(&mut self) -> Result<(), IoError> {
+        self.complete_copies()?;
+        self.device.relocation_barrier()?;
+        self.ledger.timeline.pass_all();
+        self.poll();
+        Ok(())
+    }
+
+    /// The spaces whose tag `is_wanted`, each with its tier.
+    fn spaces_of(&self, is_wanted: impl Fn(TagId) -> bool) -> Vec<(usize, SpaceId)> {
+        let tiers = self.tiers.iter().enumerate();
+        let reserved =
+            tiers.flat_map(|(index, tier)| tier.reserved().map(move |(id, _)| (index, id)));
+        reserved
+            .filter(|(_, id)| is_wanted(self.arenas.tag(id.arena())))
+            .collect()
+    }
+
+    /// The slots of those spaces that must keep their contents, and have them in `location`.
+    fn kept_spots(&self, location: Location, is_wanted: impl Fn(TagId) -> bool) -> Vec<Spot> {
+        let mut spots = Vec::new();
+        for (tier, id) in self.spaces_of(is_wanted) {
+            let space = self.tiers[tier].space(id);
+            let is_there =
+                |&slot: &usize| space.slots.on_host.contains(slot) == (location == Location::Host);
+            let slots = space.kept().iter().filter(is_there);
+            spots.extend(slots.map(|slot| (tier, SlotId { space: id, slot })));
+        }
+        spots
+    }
+
+    /// The sleeping slots of `tags`, each with its saved contents.
+    fn sleepers(&self, tags: &[TagId]) -> Vec<(Spot, Option<PageId>)> {
+        let mut sleepers = Vec::new();
+        for (tier, space) in self.spaces_of(|tag| tags.contains(&tag)) {
+            let slots = self.tiers[tier].space(space).sleeping.iter();
+            sleepers.extend(slots.map(|(&slot, &saved)| ((tier, SlotId { space, slot }), saved)));
+        }
+        sleepers
+    }
+
+    /// Whether a sleeping slot is still needed: its blocks may have been freed meanwhile.
+    fn is_needed(&self, (tier, at): Spot) -> bool {
+        let space = self.tiers[tier].space(at.space);
+        space.is_frozen || space.slots.used.contains(at.slot)
+    }
+
+    /// The page whose home `spot` is.
+    fn page_at(&self, (tier, at): Spot) -> Option<PageId> {
+        let slots = &self.tiers[tier].space(at.space).slots;
+        slots.mapped[at.slot].filter(|_| slots.backed.contains(at.slot))
+    }
+
+    fn bytes_to_wake(&self, tags: &[TagId]) -> u64 {
+        let spots = self.sleepers(tags).into_iter().map(|(spot, _)| spot);
+        let bare = spots.filter(|&spot| self.is_needed(spot) && self.page_at(spot).is_none());
+        bare.map(|(tier, _)| self.tiers[tier].page_size).sum()
+    }
+
+    /// Sees that there is a spare host page for each of `spots`, or else makes none.
+    fn stock_host_pages(&mut self, spots: &[Spot]) -> Result<(), Error> {
+        let mut missing = Vec::new();
+        for (index, tier) in self.tiers.iter_mut().enumerate() {
+            let count = spots.iter().filter(|&&(tier, _)| tier == index).count();
+            let idle = tier.idle(Location::Host, Lane::OPEN, &self.ledger.timeline);
+            let idle: Vec<PageId> = idle.map(|(page, _)| page).take(count).collect();
+            missing.resize(missing.len() + count - idle.len(), index);
+            for page in idle {
+                tier.unmap_everywhere(page, &mut self.device, &mut self.ledger.counts)?;
+            }
+        }
+        if missing.is_empty() {
+            return Ok(());
+        }
+        if self.device.available_host_memory().is_none() {
+            return Err(IoError::Unsupported("saving to host memory").into());
+        }
+        let needed_bytes = missing.iter().map(|&tier| self.tiers[tier].page_size).sum();
+        let available_bytes = self.host_room();
+        if needed_bytes > available_bytes {
+            return Err(Error::OutOfHostMemory {
+                needed_bytes,
+                available_bytes,
+            });
+        }
+        let before = self.ledger.counts.host_bytes;
+        for tier in missing {
+            let counts = &mut self.ledger.counts;
+            if let Err(error) = self.tiers[tier].create(Location::Host, &mut self.device, counts) {
+                let available_bytes = counts.host_bytes - before;
+                _ = self.trim_host();
+                return Err(match error {
+                    IoError::OutOfMemory { .. } => Error::OutOfHostMemory {
+                        needed_bytes,
+                        available_bytes,
+                    },
+                    error => error.into(),
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a spare device page for each of `spots` that there is room for, and returns those.
+    fn stock_device_pages(&mut self, spots: Vec<Spot>) -> Result<Vec<Spot>, IoError> {
+        let (mut room, mut stocked) = (self.ledger.room(&self.device), Vec::new());
+        for spot @ (tier, _) in spots {
+            let tier = &mut self.tiers[tier];
+            let Some(left) = room.checked_sub(tier.page_size) else {
+                continue;
+            };
+            match tier.create(Location::Device, &mut self.device, &mut self.ledger.counts) {
+                Ok(_) => stocked.push(spot),
+                Err(IoError::OutOfMemory { .. }) => break,
+                Err(error) => return Err(error),
+            }
+            room = left;
+        }
+        Ok(stocked)
+    }
+
+    /// Copies `spots` to spare host pages, and gives their device pages back.
+    fn save(&mut self, spots: &[Spot]) -> Result<(), IoError> {
+        let mut copied = Vec::new();
+        for spots in spots.chunk_by(|a, b| a.0 == b.0) {
+            let index = spots[0].0;
+            let pages = self.tiers[index].spares(Location::Host).take(spots.len());
+            let pairs: Vec<(Spot, PageId)> = spots.iter().copied().zip(pages).collect();
+            assert_eq!(pairs.len(), spots.len(), "each slot has a host page");
+            for batch in pairs.chunks(BATCH_BYTES.div_ceil(self.tiers[index].page_size) as usize) {
+                for &((_, at), page) in batch {
+                    self.is_copying = true;
+                    self.tiers[index].copy(at, page, |range, offset, page| {
+                        self.device.copy_to_page(range, offset, page)
+                    })?;
+                }
+                self.evict(copied)?;
+                self.complete_copies()?;
+                copied = batch
+                    .iter()
+                    .map(|&(spot, page)| (spot, Some(page)))
+                    .collect();
+            }
+        }
+        self.evict(copied)
+    }
+
+    /// Enters each slot as sleeping, with the page that has its contents, and gives back its own.
+    fn evict(
+        &mut self,
+        slots: impl IntoIterator<Item = (Spot, Option<PageId>)>,
+    ) -> Result<(), IoError> {
+        slots
+            .into_iter()
+            .try_for_each(|(spot @ (tier, at), saved)| {
+                self.tiers[tier].begin_sleep(at, saved, &mut self.ledger.counts);
+                self.release_at(spot)
+            })
+    }
+
+    fn release_at(&mut self, spot @ (tier, _): Spot) -> Result<(), IoError> {
+        self.page_at(spot).map_or(Ok(()), |page| {
+            self.tiers[tier].release(page, &mut self.device, &mut self.ledger.counts)
+        })
+    }
+
+    /// Backs the sleeping slots of `tags` and refills them. Only then are the tags awake.
+    fn restore(&mut self, tags: &[TagId]) -> Result<(), IoError> {
+        self.complete_copies()?;
+        let sleepers = self.sleepers(tags);
+        for &(spot @ (tier, at), saved) in &sleepers {
+            if !self.is_needed(spot) {
+                continue;
+            }
+            let is_backed = self.page_at(spot).is_some();
+            let (tier, counts) = (&mut self.tiers[tier], &mut self.ledger.counts);
+            if !is_backed {
+                let spare = tier.spares(Location::Device).next();
+                let page = spare.map_or_else(
+                    || tier.create(Location::Device, &mut self.device, counts),
+                    Ok,
+                )?;
+                tier.map(page, at, &mut self.device, counts)?;
+                tier.move_home(page, at);
+            }
+            if let Some(saved) = saved {
+                self.is_copying = true;
+                tier.copy(at, saved, |range, offset, page| {
+                    self.device.copy_from_page(range, offset, page)
+                })?;
+            }
+        }
+        self.complete_copies()?;
+        for ((tier, at), _) in sleepers.into_iter().rev() {
+            self.tiers[tier].end_sleep(at, &mut self.ledger.counts);
+        }
+        tags.iter()
+            .for_each(|&tag| self.arenas.set_asleep(tag, false));
+        Ok(())
+    }
+
+    /// Gives back the pages that a failed [`restore`](Self::restore) took.
+    fn undo_restore(&mut self, tags: &[TagId]) -> Result<(), IoError> {
+        self.complete_copies()?;
+        for (spot, _) in self.sleepers(tags) {
+            self.release_at(spot)?;
+        }
+        self.release_idle()
+    }
+}

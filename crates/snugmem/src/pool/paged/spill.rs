@@ -1,0 +1,182 @@
+//! Blocks for which the device has no room, and the host pages behind them.
+//!
+//! Such a block is planned like any other, but in its arena's overflow space. It gets all the
+//! device pages that can be had, and host pages for the rest. Those are slow to make, so they stay
+//! mapped after the block is freed.
+
+use super::pages::Location;
+use super::{Paged, SMALL_BLOCK, Want};
+use crate::placement::Lane;
+use crate::pool::{Error, Grant, Refusal, Request, Spills};
+use crate::storage::VirtualMemory;
+
+/// The pool leaves the process this much host memory. The system kills it for taking the last.
+const HOST_RESERVE: u64 = 512 << 20;
+
+pub(super) fn check_allowance(
+    bytes: u64,
+    page_size: u64,
+    device: &impl VirtualMemory,
+) -> Result<(), Error> {
+    if bytes > 0 {
+        let has_host_pages = device.available_host_memory().is_some();
+        Error::check_setting(
+            has_host_pages,
+            "spill",
+            "the device has no pages in host memory",
+        )?;
+        let reason = "it must be zero, or at least the page size";
+        Error::check_setting(bytes >= page_size, "spill", reason)?;
+    }
+    Ok(())
+}
+
+impl<D: VirtualMemory> Paged<D> {
+    /// Serves a request that its own space was short of memory for, just after a poll.
+    #[cold]
+    pub(super) fn spill(
+        &mut self,
+        request: &Request,
+        want: &Want,
+        spills: Spills,
+    ) -> Result<Grant, Refusal> {
+        let is_allowed =
+            self.ledger.allowance > 0 && request.may_spill && self.ledger.could_fit(request);
+        let is_due = || match spills {
+            Spills::Never => false,
+            Spills::IfWaitingIsUseless => !self.could_waiting_help(want),
+            Spills::Now => true,
+        };
+        if !(is_allowed && is_due()) {
+            return Err(Refusal::Short);
+        }
+        let want = &Want {
+            space: want.space.arena().overflow(),
+            ..*want
+        };
+        self.reserve_space(want)?;
+        let place = self
+            .choose_old_addresses_first(want)
+            .ok_or(Refusal::Short)?;
+        let needed = self.plan.gaps.len();
+        self.plan
+            .add_host_slots(&self.tiers[want.tier], want, &place, &self.ledger.timeline);
+        let gathered = self.gather_device_pages(want).and_then(|()| {
+            self.plan.keep_host_slots(needed);
+            self.gather_host_pages(want)
+        });
+        self.map_supply(want, gathered)?;
+        let span = self.commit(want, &place);
+        #[cfg(feature = "std")]
+        let had_spilled = self.ledger.counts.peak_spilled_bytes > 0;
+        self.count_spilled();
+        #[cfg(feature = "std")]
+        if !had_spilled && self.ledger.counts.spilled_bytes > 0 {
+            warn();
+        }
+        Ok(self.grant(want, request, span))
+    }
+
+    /// Waiting frees what other streams have pending. It also lets the stream's own idle pages
+    /// change size, and take the place of host pages.
+    fn could_waiting_help(&self, want: &Want) -> bool {
+        self.ledger.timeline.pending_for(want.lane) > 0
+            || self.idle_in_others(None, want.lane) >= self.tiers[want.tier].page_size
+    }
+
+    /// Supplies as many gaps as it can with device pages.
+    fn gather_device_pages(&mut self, want: &Want) -> Result<(), Refusal> {
+        let missing = self.borrow(want, Location::Device);
+        if missing == 0 {
+            return Ok(());
+        }
+        match self.grow(want, missing.min(self.pages_in_room(want.tier) as usize)) {
+            Err(Refusal::Short) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    /// How many pages a tier could make, if the others gave back their idle ones.
+    fn pages_in_room(&self, tier: usize) -> u64 {
+        let others = self.idle_in_others(Some(tier), Lane::OPEN);
+        self.ledger.room(&self.device).saturating_add(others) / self.tiers[tier].page_size
+    }
+
+    /// Supplies the other gaps with host pages, within the allowance.
+    fn gather_host_pages(&mut self, want: &Want) -> Result<(), Refusal> {
+        let (page_size, allowance) = (self.tiers[want.tier].page_size, self.ledger.allowance);
+        let added = self.plan.host_pages(&self.tiers[want.tier], want) as u64 * page_size;
+        if self.ledger.counts.spilled_bytes + added > allowance {
+            return Err(Refusal::Short);
+        }
+        let missing = self.borrow(want, Location::Host);
+        if missing == 0 {
+            return Ok(());
+        }
+        let bytes = missing as u64 * page_size;
+        for tier in self.other_tiers(Some(want.tier)) {
+            let excess = (self.unsaved_host_bytes() + bytes).saturating_sub(allowance);
+            let count = excess.div_ceil(self.tiers[tier].page_size);
+            self.shed(tier, Location::Host, count as usize)?;
+        }
+        if self.unsaved_host_bytes() + bytes > allowance || bytes > self.host_room() {
+            return Err(Refusal::Short);
+        }
+        (0..missing).try_for_each(|_| self.add_new_page(want, Location::Host))
+    }
+
+    /// The bytes in the host pages that do not have the contents of a sleeping slot.
+    fn unsaved_host_bytes(&self) -> u64 {
+        let saved = self.tiers.iter().map(|tier| {
+            let sleeping = tier
+                .spaces
+                .iter()
+                .flatten()
+                .flat_map(|space| space.sleeping.values());
+            sleeping.flatten().count() as u64 * tier.page_size
+        });
+        self.ledger.counts.host_bytes - saved.sum::<u64>()
+    }
+
+    /// The host memory that the pool may still take.
+    pub(super) fn host_room(&self) -> u64 {
+        let available = self.device.available_host_memory().unwrap_or(0);
+        available.saturating_sub(HOST_RESERVE)
+    }
+
+    /// Brings the count of spilled bytes up to date.
+    #[cold]
+    pub(super) fn count_spilled(&mut self) {
+        let counts = &mut self.ledger.counts;
+        counts.spilled_bytes = 0;
+        for tier in &self.tiers {
+            for (_, space) in tier.reserved().filter(|(id, _)| id.is_overflow()) {
+                let pages = space.kept().count_common(&space.slots.on_host);
+                counts.spilled_bytes += pages * tier.page_size;
+            }
+        }
+        counts.peak_spilled_bytes = counts.peak_spilled_bytes.max(counts.spilled_bytes);
+    }
+
+    /// The allowance that would have served `request`, if the host has that much.
+    pub(super) fn allowance_needed(&self, request: &Request) -> Option<u64> {
+        let tier = usize::from(request.bytes > SMALL_BLOCK);
+        let page_size = self.tiers[tier].page_size;
+        // One page more, since the block need not start where a slot does.
+        let pages = request.bytes.div_ceil(page_size) + 1;
+        let on_device = self.idle_bytes(tier, Lane::OPEN) / page_size + self.pages_in_room(tier);
+        let added = pages.saturating_sub(on_device).max(1) * page_size;
+        let needed = (self.ledger.counts.spilled_bytes + added).max(self.tiers[1].page_size);
+        let would_help = request.may_spill && needed > self.ledger.allowance;
+        (would_help && added <= self.host_room()).then_some(needed)
+    }
+}
+
+#[cfg(feature = "std")]
+fn warn() {
+    use std::io::Write;
+
+    let warning = "the device is full, so blocks now spill to host memory, which is slower";
+    // A closed standard error must not fail the request.
+    _ = writeln!(std::io::stderr(), "snugmem: {warning}");
+}

@@ -1,0 +1,42 @@
+//! Giving back the pages that have stood idle from one sweep to the next.
+
+use alloc::vec::Vec;
+
+use super::Paged;
+use super::pages::{Location, PageId};
+use crate::placement::Lane;
+use crate::storage::{IoError, VirtualMemory};
+
+impl<D: VirtualMemory> Paged<D> {
+    /// Gives back one page that has stood idle since the last sweep ended, if there is any.
+    pub(crate) fn release_stale_page(&mut self) -> Result<bool, IoError> {
+        self.complete_copies()?;
+        for tier in &mut self.tiers {
+            let is_stale = |page: PageId| match tier.home(page) {
+                Some(home) => tier.space(home.space).slots.stale.contains(home.slot),
+                None => false,
+            };
+            let idle = [Location::Device, Location::Host]
+                .into_iter()
+                .flat_map(|location| tier.idle(location, Lane::OPEN, &self.ledger.timeline));
+            let stale = idle.map(|(page, _)| page).find(|&page| is_stale(page));
+            if let Some(page) = stale {
+                tier.release(page, &mut self.device, &mut self.ledger.counts)?;
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Notes which pages are idle now.
+    pub(crate) fn end_sweep(&mut self) {
+        for tier in &mut self.tiers {
+            for space in tier.spaces.iter_mut().flatten() {
+                let idle: Vec<usize> = space.slots.idle().collect();
+                for slot in idle {
+                    space.slots.stale.set(slot, true);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! The account that a pool gives when it runs out of memory.
+
+use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::cmp::Reverse;
+use core::fmt;
+
+use super::{Engine, Error, Home, Request};
+use crate::storage::ComputeStorage;
+
+/// The tag of the blocks that were given none.
+pub(crate) const DEFAULT_TAG: &str = "default";
+
+/// How many of a tag's blocks are listed, and how many tags a message names.
+const LISTED: usize = 3;
+/// A remedy asks for a multiple of this, so that it reads as a setting.
+const REMEDY_STEP: u64 = 1 << 20;
+
+/// The state of a pool that could not serve a request.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// The bytes asked for.
+    pub requested_bytes: u64,
+    /// Bytes in blocks that have not been freed.
+    pub live_bytes: u64,
+    /// Freed bytes that the device still uses.
+    pub pending_bytes: u64,
+    /// Bytes that the device has given the pool.
+    pub held_bytes: u64,
+    /// Bytes in the host pages that are behind blocks.
+    pub spilled_bytes: u64,
+    /// The device's bytes that are neither free nor the pool's, if it can tell.
+    pub outside_bytes: Option<u64>,
+    /// The pool's limit, or the device's size less the headroom if that is less, if either is known.
+    pub limit_bytes: Option<u64>,
+    /// The live blocks, by tag. The tag with the most bytes is first.
+    pub tags: Vec<TagUsage>,
+    /// The one thing to do next.
+    pub remedy: Remedy,
+}
+
+/// The live blocks of one tag.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TagUsage {
+    /// The tag, which is `default` for blocks that were given none.
+    pub name: String,
+    /// How many blocks there are.
+    pub live_blocks: u64,
+    /// Their bytes.
+    pub live_bytes: u64,
+    /// The sizes of the largest few, largest first.
+    pub largest: Vec<u64>,
+}
+
+/// What would have served a request. Later requests may need more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Remedy {
+    /// A [`spill`](crate::Config::spill) allowance of this many bytes.
+    Spill(u64),
+    /// A [`limit`](crate::Config::limit) of this many bytes.
+    Limit(u64),
+    /// Freeing this many bytes of the device that something else uses.
+    FreeOutside(u64),
+    /// This many bytes less in live blocks.
+    FreeLive(u64),
+}
+
+/// The error for `request`. An allowance of `spill` bytes would have served it.
+#[cold]
+pub(super) fn describe<S: ComputeStorage, E: Engine<S> + ?Sized>(
+    engine: &mut E,
+    request: &Request,
+    spill: Option<u64>,
+) -> Error {
+    let tags = usage_by_tag(engine);
+    let (ledger, storage) = engine.parts();
+    let (stats, available) = (ledger.stats(), storage.available_memory());
+    let outside_bytes = storage
+        .total_memory()
+        .zip(available)
+        .map(|(total, available)| total.saturating_sub(available + stats.held_bytes));
+
+    // The device can serve the request by growing, and the pool by having that much less to keep.
+    let bytes = request
+        .bytes
+        .saturating_add(1)
+        .next_multiple_of(REMEDY_STEP);
+    let free = available.map_or(u64::MAX, |free| free.saturating_sub(ledger.headroom));
+    let raised = (stats.held_bytes + bytes).next_multiple_of(REMEDY_STEP);
+    let remedy = match spill {
+        Some(allowance) => Remedy::Spill(allowance),
+        None if raised > ledger.limit && bytes <= free && ledger.limit().is_some() => {
+            Remedy::Limit(raised)
+        }
+        None if raised <= ledger.limit && free < bytes && Some(bytes - free) <= outside_bytes => {
+            Remedy::FreeOutside(bytes - free)
+        }
+        None => Remedy::FreeLive(bytes),
+    };
+    Error::OutOfMemory(Box::new(OutOfMemory {
+        requested_bytes: request.bytes,
+        live_bytes: stats.live_bytes,
+        pending_bytes: stats.pending_bytes,
+        held_bytes: stats.held_bytes,
+        spilled_bytes: stats.spilled_bytes,
+        outside_bytes,
+        limit_bytes: ledger.limit(),
+        tags,
+        remedy,
+    }))
+}
+
+fn usage_by_tag<S: ComputeStorage, E: Engine<S> + ?Sized>(engine: &E) -> Vec<TagUsage> {
+    let mut tags = BTreeMap::<&str, TagUsage>::new();
+    for (home, bytes) in engine.ledger().live_blocks() {
+        let name = match home {
+            Home::Pooled(site) => engine.tag_of(site),
+            Home::Dedicated(_) => DEFAULT_TAG,
+        };
+        let tag = tags.entry(name).or_insert_with(|| TagUsage {
+            name: name.into(),
+            ..TagUsage::default()
+        });
+        tag.live_blocks += 1;
+        tag.live_bytes += bytes;
+        let rank = tag.largest.partition_point(|&other| other >= bytes);
+        tag.largest.insert(rank, bytes);
+        tag.largest.truncate(LISTED);
+    }
+    let mut tags: Vec<TagUsage> = tags.into_values().collect();
+    tags.sort_by_key(|tag| Reverse(tag.live_bytes));
+    tags
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "out of memory: asked for {} with {} live, {} pending and {} held",
+            Bytes(self.requested_bytes),
+            Bytes(self.live_bytes),
+            Bytes(self.pending_bytes),
+            Bytes(self.held_bytes),
+        )?;
+        match self.limit_bytes {
+            Some(limit) => write!(f, ", under a limit of {}.", Bytes(limit))?,
+            None => f.write_str(", and no limit.")?,
+        }
+        if self.spilled_bytes > 0 {
+            write!(f, " Spilled: {}.", Bytes(self.spilled_bytes))?;
+        }
+        if let Some(outside) = self.outside_bytes {
+            write!(f, " Outside the pool: {}.", Bytes(outside))?;
+        }
+        for tag in self.tags.iter().take(LISTED) {
+            write!(f, " {tag}.")?;
+        }
+        write!(f, " To serve it, {}.", self.remedy)
+    }
+}
+
+impl core::error::Error for OutOfMemory {}
+
+impl fmt::Display for TagUsage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (name, count, bytes) = (&self.name, self.live_blocks, Bytes(self.live_bytes));
+        if count == 1 {
+            return write!(f, "Tag \"{name}\": {bytes} in 1 block");
+        }
+        write!(f, "Tag \"{name}\": {bytes} in {count} blocks")?;
+        let mut lead = ", the largest";
+        for &size in &self.largest {
+            write!(f, "{} {}", core::mem::replace(&mut lead, ","), Bytes(size))?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Remedy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // A setting is shown as it would be typed, and never rounded down.
+        let mib = |bytes: u64| bytes.div_ceil(REMEDY_STEP);
+        match *self {
+            Self::Spill(bytes) => write!(f, "set spill to {}MiB or more", mib(bytes)),
+            Self::Limit(bytes) => write!(f, "raise the limit to {}MiB or more", mib(bytes)),
+            Self::FreeOutside(bytes) => {
+                write!(f, "free {} of what is outside the pool", Bytes(bytes))
+            }
+            Self::FreeLive(bytes) => write!(f, "keep {} less live, or ask for less", Bytes(bytes)),
+        }
+    }
+}
+
+/// Shows a size in the unit that suits it.
+pub(super) struct Bytes(pub(super) u64);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const UNITS: [&str; 6] = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+        match self.0.max(1).ilog2() / 10 {
+            0 => write!(f, "{} B", self.0),
+            power => {
+                let count = self.0 as f64 / (1u64 << (10 * power)) as f64;
+                write!(f, "{count:.2} {}", UNITS[power as usize - 1])
+            }
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! What a pool says when it runs out of memory.
+
+use snugmem::sim::SimDevice;
+use snugmem::{Config, PagedPool, Remedy};
+
+use crate::{KIB, MIB, PAGE, out_of_memory, pool_of};
+
+#[test]
+fn the_message_has_the_figures_the_tags_and_the_next_step() {
+    let (device, pool) = pool_of(32);
+    device.set_foreign_bytes(4 * MIB);
+    let cache = pool.tagged("kv_cache");
+    let _blocks = (
+        [4, 16, 8, 6].map(|mib| cache.allocate(mib * MIB).unwrap()),
+        pool.allocate(20 * MIB).unwrap(),
+    );
+    assert_eq!(
+        out_of_memory(pool.allocate(10 * MIB)).to_string(),
+        "out of memory: asked for 10.00 MiB with 54.00 MiB live, 0 B pending and 54.00 MiB held, \
+         under a limit of 64.00 MiB. Outside the pool: 4.00 MiB. \
+         Tag \"kv_cache\": 34.00 MiB in 4 blocks, the largest 16.00 MiB, 8.00 MiB, 6.00 MiB. \
+         Tag \"default\": 20.00 MiB in 1 block. To serve it, set spill to 6MiB or more."
+    );
+}
+
+#[test]
+fn the_remedy_serves_the_request() {
+    // Fills 30 of 64 MiB in pieces, and asks for more.
+    let run = |config: Config, host: u64, foreign: u64, bytes: u64| {
+        let device = SimDevice::new(64 * MIB);
+        device.set_host_capacity(host);
+        device.set_foreign_bytes(foreign);
+        let pool = PagedPool::with_config(device, config.page_size(2 * PAGE)).unwrap();
+        let mut blocks =
+            Vec::from_iter([KIB, 7 * MIB, 9 * MIB, 13 * MIB].map(|it| pool.allocate(it).unwrap()));
+        blocks.remove(2);
+        pool.allocate(bytes).map(drop)
+    };
+    let (plenty, limited) = (1 << 40, || Config::new().limit(36 * MIB));
+    for bytes in (15..28).map(|mib| mib * MIB + 5) {
+        let remedy =
+            |config, host, foreign| out_of_memory(run(config, host, foreign, bytes)).remedy;
+        let remedies = [
+            remedy(limited(), plenty, 0),
+            remedy(limited(), 0, 0),
+            remedy(Config::new(), 0, 30 * MIB),
+        ];
+        let [
+            Remedy::Spill(spill),
+            Remedy::Limit(limit),
+            Remedy::FreeOutside(freed),
+        ] = remedies
+        else {
+            panic!("{remedies:?}");
+        };
+        run(limited().spill(spill), plenty, 0, bytes).unwrap();
+        run(Config::new().limit(limit), 0, 0, bytes).unwrap();
+        run(Config::new(), 0, 30 * MIB - freed, bytes).unwrap();
+    }
+    let hopeless = out_of_memory(run(Config::new(), 0, 0, 60 * MIB));
+    assert!(matches!(hopeless.remedy, Remedy::FreeLive(_)), "{hopeless}");
+}

@@ -1,0 +1,162 @@
+//! Blocks for which the device has no room.
+
+use snugmem::sim::SimDevice;
+use snugmem::{Config, Error, MemoryManagement, PagedManager, PagedPool, Request};
+
+use crate::{
+    A, B, KIB, MIB, PAGE, SimPool, assert_counts_agree, at_every_call, filled, on, out_of_memory,
+    span,
+};
+
+fn spilling(pages: u64, allowance: u64) -> (SimDevice, SimPool) {
+    let device = SimDevice::new(pages * PAGE);
+    let config = Config::new().page_size(PAGE).spill(allowance * PAGE);
+    (
+        device.clone(),
+        PagedPool::with_config(device, config).unwrap(),
+    )
+}
+
+#[test]
+fn a_block_takes_the_last_device_pages_and_host_pages_for_the_rest() {
+    let (device, pool) = spilling(8, 4);
+    let _first = filled(&device, &pool, A, 6 * PAGE, 1);
+    assert_eq!(pool.stats().host_bytes, 0);
+    let second = filled(&device, &pool, A, 5 * PAGE, 2);
+    device.read(A, &span(&second), 2).unwrap();
+    let stats = pool.stats();
+    assert_eq!(
+        (stats.held_bytes, stats.spilled_bytes),
+        (8 * PAGE, 3 * PAGE)
+    );
+
+    drop(second);
+    let stats = pool.stats();
+    assert_eq!(
+        (stats.spilled_bytes, stats.peak_spilled_bytes),
+        (0, 3 * PAGE)
+    );
+    assert_eq!(pool.trim_host(), Ok(3 * PAGE));
+    assert_counts_agree(&device, &pool);
+}
+
+#[test]
+fn past_the_allowance_or_the_hosts_memory_comes_the_usual_error() {
+    let (device, pool) = spilling(4, 2);
+    out_of_memory(pool.allocate(6 * PAGE + 1));
+    out_of_memory(pool.allocate(Request::new(5 * PAGE).spill(false)));
+    // The pool leaves the process 512 MiB.
+    device.set_host_capacity(512 * MIB + PAGE);
+    out_of_memory(pool.allocate(6 * PAGE));
+    assert_eq!((pool.stats().held_bytes, pool.stats().host_bytes), (0, 0));
+    pool.allocate(5 * PAGE).unwrap();
+}
+
+#[test]
+fn after_a_spike_no_block_is_on_the_host() {
+    let (_device, pool) = spilling(8, 8);
+    drop(pool.allocate(16 * PAGE).unwrap());
+    let _blocks = [3 * PAGE, 3 * PAGE - KIB, KIB].map(|bytes| pool.allocate(bytes).unwrap());
+    assert_eq!(pool.stats().spilled_bytes, 0);
+}
+
+#[test]
+fn idle_device_pages_take_the_place_of_the_host_pages_of_an_earlier_spill() {
+    let (device, pool) = spilling(8, 8);
+    device.hold(A);
+    let full = filled(&device, &pool, A, 8 * PAGE, 1);
+    drop((filled(&device, &pool, A, 6 * PAGE, 2), full));
+    let _rest = filled(&device, &pool, A, 3 * PAGE, 3);
+    let _block = filled(&device, &pool, A, 6 * PAGE, 4);
+    assert_eq!(pool.stats().spilled_bytes, PAGE);
+}
+
+#[test]
+fn a_spill_that_repeats_neither_waits_nor_maps() {
+    let (device, pool) = spilling(8, 8);
+    device.hold(A);
+    let _full = filled(&device, &pool, A, 8 * PAGE, 1);
+    for tag in 2..10 {
+        filled(&device, &pool, A, 4 * PAGE, tag);
+    }
+    let stats = pool.stats();
+    assert_eq!(
+        (stats.waits, stats.maps, stats.host_bytes),
+        (0, 12, 4 * PAGE)
+    );
+}
+
+#[test]
+fn pending_memory_is_waited_for_before_anything_spills() {
+    let (device, pool) = spilling(8, 8);
+    device.hold(A);
+    filled(&device, &pool, A, 8 * PAGE, 1);
+    let _block = filled(&device, &pool, B, 8 * PAGE, 2);
+    assert_eq!(
+        (pool.stats().waits, pool.stats().peak_spilled_bytes),
+        (1, 0)
+    );
+}
+
+#[test]
+fn unspill_brings_back_what_there_is_room_for() {
+    let (device, pool) = spilling(8, 8);
+    let spike = [2, 6].map(|pages| pool.allocate(pages * PAGE).unwrap());
+    let blocks =
+        [(3 * PAGE, 1), (KIB, 2)].map(|(bytes, tag)| filled(&device, &pool, A, bytes, tag));
+    for (part, left) in spike.into_iter().zip([2, 0]) {
+        drop(part);
+        // SAFETY: nothing else uses the pool.
+        assert_eq!(unsafe { pool.unspill() }, Ok(2 * PAGE));
+        assert_eq!(pool.stats().spilled_bytes, left * PAGE);
+        device.read(A, &span(&blocks[0]), 1).unwrap();
+        device.read(A, &span(&blocks[1]), 2).unwrap();
+    }
+}
+
+#[test]
+fn a_manager_spills_too() {
+    let config = Config::new().page_size(PAGE).spill(2 * PAGE);
+    let mut manager = PagedManager::with_config(SimDevice::new(4 * PAGE), config).unwrap();
+    let _handle = manager.reserve(5 * PAGE, || ()).unwrap();
+    assert_eq!(manager.stats().spilled_bytes, PAGE);
+    out_of_memory(manager.reserve(2 * PAGE, || ()));
+}
+
+#[test]
+fn a_failure_at_any_call_of_a_spill_and_an_unspill_loses_nothing() {
+    let failures = at_every_call(|plan_failure| {
+        let (device, pool) = spilling(6, 8);
+        device.hold(A);
+        let kept = filled(&device, &pool, A, 2 * PAGE, 1);
+        let spike = filled(&device, &pool, A, 3 * PAGE, 2);
+        plan_failure(&device, None);
+        let spilled = pool.allocate(on(A, 4 * PAGE)).or_else(|error| {
+            assert!(matches!(error, Error::Device(_)), "{error}");
+            assert_eq!(
+                (pool.stats().held_bytes, pool.stats().host_bytes),
+                (5 * PAGE, 0)
+            );
+            pool.allocate(on(A, 4 * PAGE))
+        });
+        let spilled = spilled.unwrap();
+        device.write(A, &span(&spilled), 3).unwrap();
+        drop(spike);
+        // SAFETY: nothing else uses the pool.
+        while unsafe { pool.unspill() }.is_err() {
+            device.read(A, &span(&spilled), 3).unwrap();
+        }
+        let last_call = device.calls();
+        device.clear_failures();
+        device.read(A, &span(&kept), 1).unwrap();
+        device.read(A, &span(&spilled), 3).unwrap();
+        pool.trim_host().unwrap();
+        assert_eq!(
+            (pool.stats().held_bytes, pool.stats().host_bytes),
+            (6 * PAGE, 0)
+        );
+        assert_counts_agree(&device, &pool);
+        (device, last_call)
+    });
+    assert!(failures >= 20, "{failures}");
+}

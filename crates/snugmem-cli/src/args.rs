@@ -42,6 +42,18 @@ pub(crate) struct ReplayArgs {
     #[arg(long, value_name = "SIZE", value_parser = size::parse, allow_hyphen_values = true)]
     pub(crate) limit: Option<u64>,
 
+    /// The host memory that may back blocks when the device is full [default: none]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse, allow_hyphen_values = true)]
+    pub(crate) spill: Option<u64>,
+
+    /// The device memory to leave free for others [default: none]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse, allow_hyphen_values = true)]
+    pub(crate) headroom: Option<u64>,
+
+    /// The size of the paged pool's large pages, a multiple of 2MiB [default: by the limit]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse, allow_hyphen_values = true)]
+    pub(crate) page_size: Option<u64>,
+
     /// Never move a block in the chunked pool, as for a renderer that must not stall
     #[arg(long)]
     pub(crate) no_relocation: bool,

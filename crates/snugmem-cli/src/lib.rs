@@ -75,7 +75,12 @@ fn replay(args: ReplayArgs) -> Result<(), Error> {
     let mut replay = Replay::new()
         .device(args.device)
         .relocation(!args.no_relocation)
+        .spill(args.spill.unwrap_or(0))
+        .headroom(args.headroom.unwrap_or(0))
         .verify(args.verify);
+    if let Some(bytes) = args.page_size {
+        replay = replay.page_size(bytes);
+    }
     if let Some(pool) = args.pool {
         replay = replay.pool(pool);
     }

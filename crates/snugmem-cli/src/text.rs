@@ -50,6 +50,14 @@ pub(crate) fn report(out: &mut impl Write, report: &Report) -> io::Result<()> {
         share(held)
     );
     row("held", size::show(held), &meaning)?;
+    if report.peak_spilled_bytes > 0 {
+        let spilled = size::show(report.peak_spilled_bytes);
+        row(
+            "spilled",
+            spilled,
+            "the most host memory that stood in for the device's",
+        )?;
+    }
     let meaning = format!("held but not in use: {:.1}% of live", 100.0 * share(waste));
     row("waste", size::show(waste), &meaning)?;
     if let Some(bytes) = report.driver_peak_bytes {

@@ -45,6 +45,24 @@ fn the_paged_pool_holds_at_most_two_percent_over_live() {
 }
 
 #[test]
+fn a_job_spills_on_a_device_that_is_too_small_and_only_there() {
+    for job in jobs() {
+        let allowance = percent_of_live(&job, 15);
+        let run = |percent| {
+            let replay = Replay::new().verify(true).spill(allowance);
+            replay
+                .limit(percent_of_live(&job, percent))
+                .run(&job)
+                .unwrap()
+        };
+        let report = run(90);
+        assert!(report.peak_held_bytes <= percent_of_live(&job, 90));
+        assert!((percent_of_live(&job, 10)..=allowance).contains(&report.peak_spilled_bytes));
+        assert_eq!(run(102).peak_spilled_bytes, 0);
+    }
+}
+
+#[test]
 fn the_chunked_pool_holds_at_most_five_percent_over_live() {
     for job in jobs() {
         let report = Replay::new()

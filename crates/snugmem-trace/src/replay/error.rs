@@ -27,7 +27,10 @@ impl ReplayError {
 
     /// Whether the settings do not go together, so that nothing was replayed.
     pub fn is_bad_usage(&self) -> bool {
-        matches!(*self.failure.cause, Cause::CannotPage(_))
+        matches!(
+            *self.failure.cause,
+            Cause::CannotPage(_) | Cause::Pool(Error::BadSetting { .. })
+        )
     }
 
     /// Whether a request did not fit, as opposed to a fault in the device or the pool.

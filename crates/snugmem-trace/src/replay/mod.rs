@@ -40,6 +40,9 @@ pub struct Replay {
     device: Device,
     pool: Option<PoolKind>,
     limit: Option<u64>,
+    page_size: Option<u64>,
+    spill: u64,
+    headroom: u64,
     verify: bool,
     keeps_blocks_in_place: bool,
 }
@@ -65,6 +68,24 @@ impl Replay {
     /// Sets the capacity of the simulated device, or the pool's limit on any other.
     pub fn limit(mut self, bytes: u64) -> Self {
         self.limit = Some(bytes);
+        self
+    }
+
+    /// Sets the pool's [`page_size`](Config::page_size).
+    pub fn page_size(mut self, bytes: u64) -> Self {
+        self.page_size = Some(bytes);
+        self
+    }
+
+    /// Sets the pool's [`spill`](Config::spill) allowance.
+    pub fn spill(mut self, bytes: u64) -> Self {
+        self.spill = bytes;
+        self
+    }
+
+    /// Sets the pool's [`headroom`](Config::headroom).
+    pub fn headroom(mut self, bytes: u64) -> Self {
+        self.headroom = bytes;
         self
     }
 
@@ -113,7 +134,7 @@ impl Replay {
 
     fn run_on<R>(&self, rig: R, trace: &Trace) -> Result<Report, Failure>
     where
-        R: Rig<Storage: VirtualMemory<Resource = DeviceSpan>>,
+        R: Rig<Storage: VirtualMemory<Resource = DeviceSpan> + 'static>,
     {
         match self.pool_kind() {
             PoolKind::Paged => {
@@ -138,7 +159,11 @@ impl Replay {
     }
 
     fn config(&self) -> Config {
-        let config = Config::new().relocation(!self.keeps_blocks_in_place);
+        let config = Config::new()
+            .relocation(!self.keeps_blocks_in_place)
+            .spill(self.spill)
+            .headroom(self.headroom);
+        let config = self.page_size.into_iter().fold(config, Config::page_size);
         match self.limit {
             Some(bytes) if self.device != Device::Sim => config.limit(bytes),
             _ => config,

@@ -177,6 +177,7 @@ impl<R: Rig, P: ReplayPool<Resource = Resource<R>>> Player<R, P> {
             peak_live_bytes: trace.peak_live_bytes(),
             peak_pending_bytes: self.pool.stats().peak_pending_bytes,
             peak_held_bytes: usage.peak_held_bytes,
+            peak_spilled_bytes: usage.peak_host_bytes,
             waste_bytes: usage.peak_held_bytes.saturating_sub(self.peak_used_bytes),
             driver_peak_bytes: self.rig.driver_peak_bytes(),
             device_allocations: usage.allocations,

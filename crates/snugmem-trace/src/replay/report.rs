@@ -28,6 +28,8 @@ pub struct Report {
     pub peak_pending_bytes: u64,
     /// The most bytes that the device had given out at once, as the device counts them.
     pub peak_held_bytes: u64,
+    /// The most host memory that spill had taken at once. It is no part of the held bytes.
+    pub peak_spilled_bytes: u64,
     /// What the held peak has over the peak of the bytes in use: those that were live, together
     /// with those that were pending while a stream of the trace was busy.
     pub waste_bytes: u64,

@@ -14,4 +14,5 @@ mod heedless;
 mod kernels;
 mod replay;
 mod resources;
+mod sleep;
 mod streams;

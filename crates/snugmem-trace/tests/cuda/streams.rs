@@ -36,7 +36,7 @@ struct Scene<D: VirtualMemory> {
     lanes: [Lane; 2],
 }
 
-impl<D: VirtualMemory> Scene<D> {
+impl<D: VirtualMemory + 'static> Scene<D> {
     fn new(gpu: &Gpu, device: D, config: Config) -> Self {
         Self {
             pool: PagedPool::with_config(device, config.page_size(PAGE)).unwrap(),

@@ -108,6 +108,14 @@ impl VirtualMemory for GatedDevice {
         self.gates.watched(|| self.device.create_page(size))
     }
 
+    fn available_host_memory(&self) -> Option<u64> {
+        self.device.available_host_memory()
+    }
+
+    fn create_host_page(&mut self, size: u64) -> Result<CudaPage, IoError> {
+        self.gates.watched(|| self.device.create_host_page(size))
+    }
+
     fn map(&mut self, range: &mut CudaRange, offset: u64, page: &CudaPage) -> Result<(), IoError> {
         self.gates.watched(|| self.device.map(range, offset, page))
     }

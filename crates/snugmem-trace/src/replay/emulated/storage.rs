@@ -109,6 +109,14 @@ impl<M: Memory<Device: VirtualMemory>> VirtualMemory for Emulated<M> {
         Ok((self.device.create_page(size)?, size))
     }
 
+    fn available_host_memory(&self) -> Option<u64> {
+        self.device.available_host_memory()
+    }
+
+    fn create_host_page(&mut self, size: u64) -> Result<Self::Page, IoError> {
+        Ok((self.device.create_host_page(size)?, size))
+    }
+
     fn map(
         &mut self,
         range: &mut Self::Range,

@@ -56,6 +56,8 @@ enum snugmem_status
   SNUGMEM_STATUS_DRIVER = 11,
   // A bug in snugmem, such as a panic.
   SNUGMEM_STATUS_INTERNAL = 12,
+  // The resource's tag is asleep.
+  SNUGMEM_STATUS_ASLEEP = 13,
 };
 #ifndef __cplusplus
 #if __STDC_VERSION__ >= 202311L
@@ -290,9 +292,16 @@ typedef struct snugmem_pool_config {
   // Set by `SNUGMEM_INIT`.
   uint64_t struct_size;
   // The most bytes that the pool may hold. By default it may fill the device.
-  uint64_t limit_bytes;
+  uint64_t limit;
   // The size of a paged pool's large pages. By default it follows the limit, up to 20 MiB.
-  uint64_t page_bytes;
+  uint64_t page_size;
+  // The most host memory that a paged pool may put behind blocks when the device is full.
+  uint64_t spill;
+  // The device memory that the pool leaves free for others.
+  uint64_t headroom;
+  // Makes a paged pool give back pages that have stood idle for this many milliseconds, from a
+  // thread of its own.
+  uint64_t release_after;
 } snugmem_pool_config;
 
 // A pool's counts at one moment.
@@ -319,6 +328,14 @@ typedef struct snugmem_pool_stats {
   uint64_t device_releases;
   // Times that a request waited for pending memory.
   uint64_t waits;
+  // Bytes in the host pages that are behind blocks.
+  uint64_t spilled_bytes;
+  // The most that `spilled_bytes` has been.
+  uint64_t peak_spilled_bytes;
+  // Bytes in the pages that sleep has taken from behind blocks.
+  uint64_t sleeping_bytes;
+  // Bytes in all host pages: spilled, saved by sleep, or kept for the next time.
+  uint64_t host_bytes;
 } snugmem_pool_stats;
 
 // What a tracker has counted. Bytes are as they were asked for.
@@ -555,6 +572,38 @@ snugmem_status snugmem_is_host_accessible(const struct snugmem_resource *resourc
 // Tells whether a device can reach all the resource's memory.
 snugmem_status snugmem_is_device_accessible(const struct snugmem_resource *resource,
                                             bool *is_accessible);
+
+// Makes a resource that allocates in a paged pool, which it keeps alive, under `tag`.
+//
+// The pool's own allocations have the tag `default`.
+snugmem_status snugmem_resource_tagged(const struct snugmem_resource *pool,
+                                       const char *tag,
+                                       struct snugmem_resource **resource);
+
+// Waits for the device, and gives back the memory behind `tags` and `discard`, while their
+// addresses stay. What is not in `discard` is saved in host memory.
+//
+// Each list ends with a null pointer. A null `tags` means every tag, and a null `discard` none.
+// Nothing may read or write those allocations until they wake. After a driver's failure, call
+// `snugmem_pool_wake` before using them.
+snugmem_status snugmem_pool_sleep(const struct snugmem_resource *pool,
+                                  const char *const *tags,
+                                  const char *const *discard);
+
+// Puts memory behind `tags` again, or behind every tag if it is null, and brings back what was
+// saved. After a failure they are still asleep, and the call can be made again.
+snugmem_status snugmem_pool_wake(const struct snugmem_resource *pool, const char *const *tags);
+
+// Waits for the device, and moves spilled allocations back to it as far as it has room.
+// `moved_bytes` may be null.
+//
+// Nothing may use the pool's allocations during the call. After a driver's failure, call
+// `snugmem_pool_wake` before using them.
+snugmem_status snugmem_pool_unspill(const struct snugmem_resource *pool, uint64_t *moved_bytes);
+
+// Gives back the host memory that was kept for the next spill or sleep. `released_bytes` may be null.
+snugmem_status snugmem_pool_trim_host(const struct snugmem_resource *pool,
+                                      uint64_t *released_bytes);
 
 // Describes this thread's last failure, or is empty. It lasts until the thread's next failure.
 const char *snugmem_last_error(void);

@@ -39,6 +39,22 @@ pub(crate) unsafe fn answer<T>(
     })
 }
 
+/// Runs `make`, and writes its count to `out` unless that is null.
+///
+/// # Safety
+///
+/// `out` is null, or valid for a write.
+pub(crate) unsafe fn count(out: *mut u64, make: impl FnOnce() -> Outcome<u64>) -> Status {
+    let mut unwanted = 0;
+    let out = if out.is_null() {
+        &raw mut unwanted
+    } else {
+        out
+    };
+    // SAFETY: the caller's promise, or a local.
+    unsafe { answer(out, 0, make) }
+}
+
 /// Stores a new handle in `out`, or null after a failure.
 ///
 /// # Safety

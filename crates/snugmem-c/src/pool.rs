@@ -2,15 +2,17 @@
 
 use std::fmt::Debug;
 use std::mem::offset_of;
+use std::time::Duration;
 
 use snugmem::{
     AnyMemoryResource, Config, Error, IoError, PagedPool, PooledMemoryResource, Stats,
     VirtualMemory,
 };
 
-use crate::arguments::{Growable, Versioned, answer, borrow, create, fill};
+use crate::arguments::{Growable, Versioned, borrow, count, create, fill};
 use crate::device::{Device, Driver};
 use crate::resource::{Resource, Role};
+use crate::sleep::Sleeper;
 use crate::status::{Failure, Outcome, Status, guard};
 
 /// A pool's settings. A field that is 0 has its default.
@@ -21,14 +23,21 @@ pub struct PoolConfig {
     /// Set by `SNUGMEM_INIT`.
     pub struct_size: u64,
     /// The most bytes that the pool may hold. By default it may fill the device.
-    pub limit_bytes: u64,
+    pub limit: u64,
     /// The size of a paged pool's large pages. By default it follows the limit, up to 20 MiB.
-    pub page_bytes: u64,
+    pub page_size: u64,
+    /// The most host memory that a paged pool may put behind blocks when the device is full.
+    pub spill: u64,
+    /// The device memory that the pool leaves free for others.
+    pub headroom: u64,
+    /// Makes a paged pool give back pages that have stood idle for this many milliseconds, from a
+    /// thread of its own.
+    pub release_after: u64,
 }
 
 // SAFETY: it is integers of one size, with the size first.
 unsafe impl Growable for PoolConfig {
-    const FIRST_SIZE: usize = offset_of!(Self, page_bytes) + 8;
+    const FIRST_SIZE: usize = offset_of!(Self, release_after) + 8;
 }
 
 /// # Safety
@@ -39,11 +48,15 @@ unsafe fn settings(given: *const PoolConfig) -> Outcome<Config> {
     if !given.is_null() {
         // SAFETY: the caller's promise.
         let given = unsafe { Versioned::new(given, "config") }?.read()?;
-        if given.limit_bytes != 0 {
-            config = config.limit(given.limit_bytes);
+        config = config.spill(given.spill).headroom(given.headroom);
+        if given.limit != 0 {
+            config = config.limit(given.limit);
         }
-        if given.page_bytes != 0 {
-            config = config.page_size(given.page_bytes);
+        if given.page_size != 0 {
+            config = config.page_size(given.page_size);
+        }
+        if given.release_after != 0 {
+            config = config.release_after(Duration::from_millis(given.release_after));
         }
     }
     Ok(config)
@@ -76,11 +89,19 @@ pub struct PoolStats {
     pub device_releases: u64,
     /// Times that a request waited for pending memory.
     pub waits: u64,
+    /// Bytes in the host pages that are behind blocks.
+    pub spilled_bytes: u64,
+    /// The most that `spilled_bytes` has been.
+    pub peak_spilled_bytes: u64,
+    /// Bytes in the pages that sleep has taken from behind blocks.
+    pub sleeping_bytes: u64,
+    /// Bytes in all host pages: spilled, saved by sleep, or kept for the next time.
+    pub host_bytes: u64,
 }
 
 // SAFETY: it is integers of one size, with the size first.
 unsafe impl Growable for PoolStats {
-    const FIRST_SIZE: usize = offset_of!(Self, waits) + 8;
+    const FIRST_SIZE: usize = offset_of!(Self, host_bytes) + 8;
 }
 
 impl PoolStats {
@@ -96,6 +117,10 @@ impl PoolStats {
             device_allocations: stats.device_allocations,
             device_releases: stats.device_releases,
             waits: stats.waits,
+            spilled_bytes: stats.spilled_bytes,
+            peak_spilled_bytes: stats.peak_spilled_bytes,
+            sleeping_bytes: stats.sleeping_bytes,
+            host_bytes: stats.host_bytes,
             ..Self::empty()
         }
     }
@@ -106,6 +131,9 @@ pub(crate) trait PoolControl: Debug + Send + Sync {
     fn stats(&self) -> Stats;
     fn poll(&self);
     fn trim(&self) -> Result<u64, Error>;
+    fn as_paged(&self) -> Option<&dyn Sleeper> {
+        None
+    }
 }
 
 macro_rules! inherent_methods {
@@ -122,8 +150,12 @@ macro_rules! inherent_methods {
     };
 }
 
-impl<D: VirtualMemory> PoolControl for PagedPool<D> {
+impl<D: VirtualMemory + 'static> PoolControl for PagedPool<D> {
     inherent_methods!();
+
+    fn as_paged(&self) -> Option<&dyn Sleeper> {
+        Some(self)
+    }
 }
 
 impl PoolControl for PooledMemoryResource<AnyMemoryResource> {
@@ -133,7 +165,7 @@ impl PoolControl for PooledMemoryResource<AnyMemoryResource> {
 /// # Safety
 ///
 /// `pool` is null, or valid for `'a`.
-unsafe fn control<'a>(pool: *const Resource) -> Outcome<&'a dyn PoolControl> {
+pub(crate) unsafe fn control<'a>(pool: *const Resource) -> Outcome<&'a dyn PoolControl> {
     // SAFETY: the caller's promise.
     match &unsafe { borrow(pool, "pool") }?.0.role {
         Role::Pool(control) => Ok(&**control),
@@ -216,12 +248,6 @@ pub unsafe extern "C" fn snugmem_pool_trim(
     pool: *const Resource,
     released_bytes: *mut u64,
 ) -> Status {
-    let mut unwanted = 0;
-    let out = if released_bytes.is_null() {
-        &raw mut unwanted
-    } else {
-        released_bytes
-    };
     // SAFETY: the crate's contract.
-    unsafe { answer(out, 0, || Ok(control(pool)?.trim()?)) }
+    unsafe { count(released_bytes, || Ok(control(pool)?.trim()?)) }
 }

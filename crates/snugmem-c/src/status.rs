@@ -39,6 +39,8 @@ pub enum Status {
     Driver = 11,
     /// A bug in snugmem, such as a panic.
     Internal = 12,
+    /// The resource's tag is asleep.
+    Asleep = 13,
 }
 
 /// A status with its message.
@@ -77,14 +79,17 @@ impl Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let status = match &error {
-            Error::OutOfMemory(_) | Error::Device(IoError::OutOfMemory { .. }) => {
-                Status::OutOfMemory
-            }
+            Error::OutOfMemory(_)
+            | Error::OutOfHostMemory { .. }
+            | Error::Device(IoError::OutOfMemory { .. }) => Status::OutOfMemory,
             Error::TooLarge { .. } | Error::Device(IoError::TooLarge { .. }) => Status::TooLarge,
             Error::BadAlignment { .. } => Status::BadAlignment,
             Error::UnknownAllocation | Error::UnknownAddress { .. } => Status::UnknownAllocation,
             Error::WrongSize { .. } => Status::WrongSize,
-            Error::BadSetting { .. } | Error::UnknownStream(_) => Status::BadArgument,
+            Error::BadSetting { .. } | Error::UnknownStream(_) | Error::UnknownTag(_) => {
+                Status::BadArgument
+            }
+            Error::Asleep(_) => Status::Asleep,
             Error::Capturing(_) => Status::Capturing,
             Error::Device(IoError::Unsupported(_)) => Status::Unsupported,
             Error::Device(IoError::Unavailable(_)) => Status::Unavailable,

@@ -5,22 +5,23 @@
 use std::fmt;
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
-use snugmem::{Config, IoError, PagedPool, Request};
+use snugmem::{IoError, PagedPool, Request};
 
 use crate::books::{self, Block, Books, MOST_DEVICES};
 use crate::routed::Routed;
 use crate::streams::Streams;
 use crate::{
-    DeviceStats, Error, EventKind, Gpu, Observer, PoolId, RawStream, Shortage, Summary, lock,
+    DeviceStats, Error, EventKind, Gpu, Observer, PoolId, RawStream, Settings, Shortage, Summary,
+    Tag, lock,
 };
 
-type Open<G> = dyn Fn(usize) -> Result<G, IoError> + Send + Sync;
+type Open<G> = dyn Fn(usize, &Settings) -> Result<G, IoError> + Send + Sync;
 
 /// A paged pool on each device, shared by every framework in the process.
 pub struct Allocator<G: Gpu> {
     open: Box<Open<G>>,
     /// Also held while a device is being opened.
-    config: Mutex<Config>,
+    settings: Mutex<Settings>,
     devices: [OnceLock<Device<G>>; MOST_DEVICES],
     books: Mutex<Books<G>>,
 }
@@ -30,6 +31,7 @@ pub(crate) struct Device<G: Gpu> {
     pub(crate) gpu: G,
     pub(crate) pool: PagedPool<Routed<G>>,
     pub(crate) streams: Streams<G>,
+    pub(crate) settings: Settings,
 }
 
 /// A block that was just allocated or freed, with its device's totals afterwards.
@@ -50,19 +52,21 @@ pub struct Allocated {
 
 impl<G: Gpu> Allocator<G> {
     /// An allocator that calls `open` at the first use of each device.
-    pub fn new(open: impl Fn(usize) -> Result<G, IoError> + Send + Sync + 'static) -> Self {
+    pub fn new(
+        open: impl Fn(usize, &Settings) -> Result<G, IoError> + Send + Sync + 'static,
+    ) -> Self {
         let devices = std::array::from_fn(|_| OnceLock::new());
         Self {
             open: Box::new(open),
-            config: Mutex::default(),
+            settings: Mutex::default(),
             devices,
             books: Mutex::new(Books::new()),
         }
     }
 
     /// Sets the settings of the pools that are not yet open.
-    pub fn configure(&self, config: Config) {
-        *lock(&self.config) = config;
+    pub fn configure(&self, settings: Settings) {
+        *lock(&self.settings) = settings;
     }
 
     /// Allocates a block for work on `stream`, in a private pool if one is given.
@@ -88,10 +92,12 @@ impl<G: Gpu> Allocator<G> {
         let (address, pool) = device
             .streams
             .with(device.number, &device.gpu, stream, |name| {
-                let request = Request::new(bytes).stream(name);
+                // Memory that only `recover` can reach comes before the host's.
+                let may_spill = !device.settings.spills() || !self.has_reserves(device);
+                let request = Request::new(bytes).stream(name).spill(may_spill);
                 match self.attempt(device, request, pool) {
                     Err(Error::Pool(error)) if is_shortage(&error) => {
-                        self.recover(device, request, bytes, pool)
+                        self.recover(device, request, bytes, pool, error)
                     }
                     outcome => Ok((outcome?, pool)),
                 }
@@ -165,14 +171,13 @@ impl<G: Gpu> Allocator<G> {
     ///
     /// When the driver fails.
     pub fn empty_cache(&self) -> Result<(), Error> {
-        self.opened()
-            .filter(|device| device.pool.stats().held_bytes > 0)
-            .try_for_each(|device| {
+        self.on_each_device(|device| {
+            if device.pool.stats().held_bytes > 0 {
                 self.reclaim(device)?;
-                let trimmed = device.pool.trim();
-                self.books().follow(device.number, &device.pool);
-                Ok(trimmed.map(drop)?)
-            })
+                device.pool.trim()?;
+            }
+            Ok(())
+        })
     }
 
     /// Limits the pool to a fraction of its device.
@@ -185,7 +190,7 @@ impl<G: Gpu> Allocator<G> {
             return Err(Error::BadFraction(fraction));
         }
         // A device is not opened for this: a job with one process for each GPU sets them all.
-        let _opening = lock(&self.config);
+        let _opening = lock(&self.settings);
         self.books().account(device)?.fraction = fraction;
         if let Some(device) = self.devices[device].get() {
             let limited = device.pool.set_limit(device.limit(fraction));
@@ -215,9 +220,9 @@ impl<G: Gpu> Allocator<G> {
         let most = stats
             .held_bytes
             .saturating_add(device.gpu.available_memory().unwrap_or(0));
-        Ok(most
-            .min(device.limit(fraction))
-            .saturating_sub(stats.live_bytes + stats.pending_bytes))
+        let elsewhere = stats.spilled_bytes + stats.sleeping_bytes;
+        let in_use = (stats.live_bytes + stats.pending_bytes).saturating_sub(elsewhere);
+        Ok(most.min(device.limit(fraction)).saturating_sub(in_use))
     }
 
     /// Lets the device numbered `peer` reach all the memory of `device`.
@@ -271,13 +276,9 @@ impl<G: Gpu> Allocator<G> {
             let stats = self.books().accounts[device.number].stats;
             Summary {
                 device: device.number,
-                live_bytes: pool.live_bytes,
-                pending_bytes: pool.pending_bytes,
-                held_bytes: pool.held_bytes,
+                pool,
                 peak_live_bytes: stats.requested_bytes[0].peak,
                 peak_held_bytes: stats.held_bytes[0].peak,
-                whole_peak_live_bytes: pool.peak_live_bytes,
-                whole_peak_held_bytes: pool.peak_held_bytes,
                 driver_time: device.gpu.driver_time(),
             }
         };
@@ -305,14 +306,21 @@ impl<G: Gpu> Allocator<G> {
         request: Request,
         pool: Option<PoolId>,
     ) -> Result<u64, Error> {
-        Ok(match pool {
-            None => device.pool.allocate_raw(request)?,
-            Some(pool) => self.arena(device.number, pool)?.allocate_raw(request)?,
+        Ok(match (pool, Tag::current()) {
+            (None, Tag::DEFAULT) => device.pool.allocate_raw(request)?,
+            (None, tag) => self.tagged(device, tag).allocate_raw(request)?,
+            (Some(pool), _) => self.arena(device.number, pool)?.allocate_raw(request)?,
         })
     }
 
+    fn has_reserves(&self, device: &Device<G>) -> bool {
+        let (has_released, lenders) = self.books().accounts[device.number].reserves();
+        has_released || !lenders.is_empty() || device.streams.has_borrowed()
+    }
+
     /// Tries the memory that the pool cannot reach by itself: that of released private pools and
-    /// of borrowed streams, and then that of the private pools which offer theirs.
+    /// of borrowed streams, and then that of the private pools which offer theirs. The last try
+    /// may spill.
     #[cold]
     fn recover(
         &self,
@@ -320,15 +328,22 @@ impl<G: Gpu> Allocator<G> {
         request: Request,
         bytes: u64,
         pool: Option<PoolId>,
+        mut cause: snugmem::Error,
     ) -> Result<(u64, Option<PoolId>), Error> {
         let (has_released, lenders) = self.books().accounts[device.number].reserves();
         let retry = (has_released || device.streams.has_borrowed()) && self.reclaim(device)?;
         let lenders = lenders.into_iter().filter(|_| pool.is_none()).map(Some);
         self.books().accounts[device.number].stats.retries += 1;
-        for pool in retry.then_some(pool).into_iter().chain(lenders) {
-            match self.attempt(device, request, pool) {
+        let on_device = retry.then_some(pool).into_iter().chain(lenders);
+        let spilling = device
+            .settings
+            .spills()
+            .then_some((pool, request.spill(true)));
+        for (target, request) in on_device.map(|pool| (pool, request)).chain(spilling) {
+            match self.attempt(device, request, target) {
+                Err(Error::Pool(error)) if is_shortage(&error) && target == pool => cause = error,
                 Err(Error::Pool(error)) if is_shortage(&error) => {}
-                outcome => return Ok((outcome?, pool)),
+                outcome => return Ok((outcome?, target)),
             }
         }
         let mut books = self.books();
@@ -338,8 +353,9 @@ impl<G: Gpu> Allocator<G> {
         Err(Error::OutOfMemory(Box::new(Shortage {
             device: device.number,
             requested: bytes,
-            pool: device.pool.stats(),
-            total: device.limit(1.0),
+            cause,
+            settings: device.settings,
+            total: device.gpu.total_memory().unwrap_or(u64::MAX),
             free: device.gpu.available_memory().unwrap_or(0),
             limit: device.limit(account.fraction),
         })))
@@ -367,14 +383,16 @@ impl<G: Gpu> Allocator<G> {
         stream: RawStream,
         pool: Option<PoolId>,
     ) -> Allocated {
+        let mut books = self.books();
+        let private = pool.and_then(|id| books.accounts[device.number].pools.get(&id));
         let block = Block {
             device: device.number,
+            tag: private.map_or_else(Tag::current, |pool| pool.tag),
             bytes,
             stream: stream.handle,
             pool,
             is_shared: false,
         };
-        let mut books = self.books();
         books.follow(device.number, &device.pool);
         books.add(address, block);
         totals(&books, address, &block)
@@ -389,6 +407,18 @@ impl<G: Gpu> Allocator<G> {
         self.devices.iter().filter_map(OnceLock::get)
     }
 
+    /// Runs `change` on the devices in use until it fails, and takes in what it did to their pages.
+    pub(crate) fn on_each_device(
+        &self,
+        mut change: impl FnMut(&Device<G>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.opened().try_for_each(|device| {
+            let outcome = change(device);
+            self.books().follow(device.number, &device.pool);
+            outcome
+        })
+    }
+
     #[inline]
     pub(crate) fn device(&self, number: usize) -> Result<&Device<G>, Error> {
         match self.devices.get(number).map(OnceLock::get) {
@@ -400,11 +430,11 @@ impl<G: Gpu> Allocator<G> {
 
     #[cold]
     fn open_device(&self, number: usize) -> Result<&Device<G>, Error> {
-        let config = lock(&self.config);
+        let settings = lock(&self.settings);
         if let Some(device) = self.devices[number].get() {
             return Ok(device);
         }
-        let gpu = (self.open)(number)?;
+        let gpu = (self.open)(number, &settings)?;
         let streams = Streams::new(number, gpu.clone());
         let routed = Routed {
             gpu: gpu.clone(),
@@ -412,8 +442,9 @@ impl<G: Gpu> Allocator<G> {
         };
         let device = Device {
             number,
+            pool: PagedPool::with_config(routed, settings.config(&gpu))?,
             gpu,
-            pool: PagedPool::with_config(routed, config.clone())?,
+            settings: *settings,
             streams,
         };
         let fraction = self.fraction(number)?;
@@ -426,9 +457,15 @@ impl<G: Gpu> Allocator<G> {
 
 impl<G: Gpu> Device<G> {
     fn limit(&self, fraction: f64) -> u64 {
-        self.gpu
+        let share = self
+            .gpu
             .total_memory()
-            .map_or(u64::MAX, |total| (total as f64 * fraction) as u64)
+            .map(|total| (total as f64 * fraction) as u64);
+        share
+            .into_iter()
+            .chain(self.settings.limit)
+            .min()
+            .unwrap_or(u64::MAX)
     }
 }
 

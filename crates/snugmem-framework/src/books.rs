@@ -1,12 +1,14 @@
 //! What the allocator knows beyond its pools: each block's owner, the statistics, and who listens.
 
+use std::sync::Arc;
+
 use rangemap::RangeSet;
 use rustc_hash::FxHashMap;
-use snugmem::{Extent, PagedPool};
+use snugmem::{Arena, Extent, PagedPool};
 
 use crate::private::PrivatePool;
 use crate::routed::Routed;
-use crate::{DeviceStats, Error, Event, EventKind, Gpu, Observer, PoolId};
+use crate::{DeviceStats, Error, Event, EventKind, Gpu, Observer, PoolId, Tag};
 
 pub(crate) const MOST_DEVICES: usize = 64;
 
@@ -16,6 +18,7 @@ pub(crate) struct Block {
     pub(crate) bytes: u64,
     pub(crate) stream: u64,
     pub(crate) pool: Option<PoolId>,
+    pub(crate) tag: Tag,
     /// Whether other processes may open it.
     pub(crate) is_shared: bool,
 }
@@ -24,6 +27,8 @@ pub(crate) struct Books<G: Gpu> {
     /// By address, which no two devices have in common.
     pub(crate) blocks: FxHashMap<u64, Block>,
     pub(crate) accounts: Vec<Account<G>>,
+    /// The names of the tags.
+    pub(crate) tags: Vec<String>,
     pub(crate) observers: Vec<Observer>,
     pub(crate) history: Option<Observer>,
 }
@@ -33,6 +38,7 @@ pub(crate) struct Account<G: Gpu> {
     pub(crate) stats: DeviceStats,
     pub(crate) fraction: f64,
     pub(crate) pools: FxHashMap<PoolId, PrivatePool<G>>,
+    pub(crate) tagged: FxHashMap<Tag, Arc<Arena<Routed<G>>>>,
     /// How many captures, or the like, are sending requests to private pools.
     pub(crate) diversions: usize,
     /// The addresses that the history knows to be backed.
@@ -45,6 +51,7 @@ impl<G: Gpu> Books<G> {
             stats: DeviceStats::default(),
             fraction: 1.0,
             pools: FxHashMap::default(),
+            tagged: FxHashMap::default(),
             diversions: 0,
             backed: RangeSet::new(),
         };
@@ -52,6 +59,7 @@ impl<G: Gpu> Books<G> {
         Self {
             blocks: FxHashMap::default(),
             accounts,
+            tags: vec![Tag::DEFAULT_NAME.into()],
             observers: Vec::new(),
             history: None,
         }

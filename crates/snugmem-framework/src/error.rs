@@ -2,9 +2,12 @@
 
 use std::fmt;
 
-use snugmem::IoError;
+use snugmem::{IoError, Remedy};
 
-use crate::PoolId;
+use crate::settings::SPILL_HEADROOM;
+use crate::{PoolId, Settings};
+
+const LISTED_TAGS: usize = 3;
 
 /// Why the allocator could not do what it was asked.
 #[derive(Debug, thiserror::Error)]
@@ -28,6 +31,14 @@ pub enum Error {
     /// A block could not pass between two processes.
     #[error("cannot share GPU memory between processes: {0}")]
     Sharing(#[from] std::io::Error),
+    /// The named call waits for the whole device, which would break a capture.
+    #[error("cannot {0} while a graph is being captured, or a MemPool is in use")]
+    Diverted(&'static str),
+    /// Sleep would part a block from the other process that has it open.
+    #[error(
+        "cannot sleep while a tensor is shared with another process: free it, or give it a tag that stays awake"
+    )]
+    Shared,
     /// The pool or the device failed.
     #[error(transparent)]
     Pool(#[from] snugmem::Error),
@@ -36,7 +47,11 @@ pub enum Error {
 impl Error {
     /// Whether freeing memory could help.
     pub fn is_out_of_memory(&self) -> bool {
-        matches!(self, Self::OutOfMemory(_))
+        match self {
+            Self::OutOfMemory(_) | Self::Pool(snugmem::Error::OutOfHostMemory { .. }) => true,
+            Self::Pool(error) => error.is_out_of_memory(),
+            _ => false,
+        }
     }
 }
 
@@ -51,7 +66,9 @@ impl From<IoError> for Error {
 pub struct Shortage {
     pub(crate) device: usize,
     pub(crate) requested: u64,
-    pub(crate) pool: snugmem::Stats,
+    /// The pool's own account.
+    pub(crate) cause: snugmem::Error,
+    pub(crate) settings: Settings,
     pub(crate) total: u64,
     pub(crate) free: u64,
     pub(crate) limit: u64,
@@ -60,28 +77,45 @@ pub struct Shortage {
 impl fmt::Display for Shortage {
     /// Batch-size finders know the error by its first sentence.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            device,
-            requested,
-            pool,
-            total,
-            free,
-            limit,
-        } = *self;
         write!(
             f,
-            "CUDA out of memory. Tried to allocate {}. GPU {device} has a total capacity of {}, of which {} is free. snugmem holds {}, with {} live and {} pending.",
-            size(requested),
-            size(total),
-            size(free),
-            size(pool.held_bytes),
-            size(pool.live_bytes),
-            size(pool.pending_bytes),
+            "CUDA out of memory. Tried to allocate {}. GPU {} has a total capacity of {}, of which {} is free.",
+            size(self.requested),
+            self.device,
+            size(self.total),
+            size(self.free),
         )?;
-        if limit < total {
-            write!(f, " This process is allowed {}.", size(limit))?;
+        if self.limit < self.total {
+            write!(f, " This process is allowed {}.", size(self.limit))?;
         }
-        Ok(())
+        let snugmem::Error::OutOfMemory(report) = &self.cause else {
+            return write!(f, " The cause: {}.", self.cause);
+        };
+        write!(
+            f,
+            " snugmem holds {}, with {} live and {} pending, and {} is in use outside the pool.",
+            size(report.held_bytes),
+            size(report.live_bytes),
+            size(report.pending_bytes),
+            size(report.outside_bytes.unwrap_or(0)),
+        )?;
+        if report.spilled_bytes > 0 {
+            write!(f, " Spilled: {}.", size(report.spilled_bytes))?;
+        }
+        for tag in report.tags.iter().take(LISTED_TAGS) {
+            write!(f, " {tag}.")?;
+        }
+        let Remedy::Spill(mut bytes) = report.remedy else {
+            return write!(f, " To serve it, {}.", report.remedy);
+        };
+        if !self.settings.spills() && self.settings.headroom.is_none() {
+            bytes += SPILL_HEADROOM;
+        }
+        let mib = bytes.div_ceil(1 << 20);
+        write!(
+            f,
+            " To serve it, spill to host memory: run with --spill {mib}MiB or more."
+        )
     }
 }
 

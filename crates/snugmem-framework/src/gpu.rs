@@ -7,7 +7,7 @@ use snugmem::cuda::CudaDevice;
 use snugmem::{IoError, Progress, StreamFences, VirtualMemory};
 
 /// A device whose streams a framework names by the driver's own handles.
-pub trait Gpu: VirtualMemory + Clone + Sync {
+pub trait Gpu: VirtualMemory + Clone + Sync + 'static {
     /// Records a fence on the stream that has this handle.
     ///
     /// # Errors

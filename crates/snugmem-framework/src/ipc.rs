@@ -65,23 +65,24 @@ impl Allocator<CudaDevice> {
     ///
     /// When no live block has this address, or the socket cannot be made.
     pub fn share(&self, address: u64) -> Result<(String, u64), Error> {
-        let block = *self.books().block(address).map(|block| {
-            block.is_shared = true;
-            block
-        })?;
+        let block = *self.books().block(address)?;
         let device = self.device(block.device)?;
         let extent = device
             .pool
             .extents()
             .into_iter()
-            .rfind(|extent| extent.address <= address);
-        let extent = extent.ok_or(Error::UnknownAddress(address))?;
+            .find(|extent| (extent.address..extent.address + extent.size).contains(&address));
+        let extent = extent.filter(|extent| !extent.is_overflow).ok_or_else(|| {
+            let reason = "the block is asleep, or was made while the GPU was full: share a copy";
+            std::io::Error::other(reason)
+        })?;
         let (page_size, offset) = (
             extent.page_size,
             (address - extent.address) % extent.page_size,
         );
         // Fail here, where the caller can see why, if this system cannot export pages.
         device.gpu.export_page(address - offset)?;
+        self.books().block(address)?.is_shared = true;
 
         let mut server = lock(&SERVER);
         let name = match server.name {

@@ -10,7 +10,7 @@ use snugmem::{Arena, Request};
 
 use crate::books::Account;
 use crate::routed::Routed;
-use crate::{Allocated, Allocator, Error, Gpu, RawStream};
+use crate::{Allocated, Allocator, Error, Gpu, RawStream, Tag};
 
 /// A framework's name for a private pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -18,6 +18,8 @@ pub struct PoolId(pub u64, pub u64);
 
 pub(crate) struct PrivatePool<G: Gpu> {
     pub(crate) arena: Arc<Arena<Routed<G>>>,
+    /// The tag under which it was made.
+    pub(crate) tag: Tag,
     users: u32,
     /// How many times it has been retained, so that a revival can be told from a long sleep.
     retentions: u64,
@@ -72,13 +74,16 @@ impl<G: Gpu> Allocator<G> {
     pub fn retain_pool(&self, device: usize, id: PoolId) -> Result<(), Error> {
         let main = &self.device(device)?.pool;
         let mut books = self.books();
+        let tag = Tag::current();
+        let name = books.name(tag).to_owned();
         let pool = match books.accounts[device].pools.entry(id) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let arena = Arc::new(main.arena());
+                let arena = Arc::new(main.tagged(&name));
                 arena.freeze();
                 entry.insert(PrivatePool {
                     arena,
+                    tag,
                     users: 0,
                     retentions: 0,
                     lends: false,

@@ -1,4 +1,4 @@
-//! A GPU whose fences are those of the framework's streams. All else is passed on.
+//! A GPU whose fences and waits are those of the framework's streams. All else is passed on.
 
 use snugmem::{ComputeStorage, IoError, StorageHandle, StorageId, StreamFences, VirtualMemory};
 
@@ -38,6 +38,12 @@ impl<G: Gpu> ComputeStorage for Routed<G> {
     fn total_memory(&self) -> Option<u64> {
         self.gpu.total_memory()
     }
+    fn relocation_barrier(&mut self) -> Result<(), IoError> {
+        self.streams.synchronize()
+    }
+    fn relocation_complete(&mut self) -> Result<(), IoError> {
+        self.gpu.relocation_complete()
+    }
 }
 
 impl<G: Gpu> VirtualMemory for Routed<G> {
@@ -64,5 +70,27 @@ impl<G: Gpu> VirtualMemory for Routed<G> {
     }
     fn release_page(&mut self, page: &mut G::Page) -> Result<(), IoError> {
         self.gpu.release_page(page)
+    }
+    fn available_host_memory(&self) -> Option<u64> {
+        self.gpu.available_host_memory()
+    }
+    fn create_host_page(&mut self, size: u64) -> Result<G::Page, IoError> {
+        self.gpu.create_host_page(size)
+    }
+    fn copy_to_page(
+        &mut self,
+        range: &mut G::Range,
+        offset: u64,
+        page: &mut G::Page,
+    ) -> Result<(), IoError> {
+        self.gpu.copy_to_page(range, offset, page)
+    }
+    fn copy_from_page(
+        &mut self,
+        range: &mut G::Range,
+        offset: u64,
+        page: &mut G::Page,
+    ) -> Result<(), IoError> {
+        self.gpu.copy_from_page(range, offset, page)
     }
 }

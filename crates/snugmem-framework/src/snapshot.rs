@@ -64,10 +64,14 @@ impl<G: Gpu> Allocator<G> {
         blocks.sort_unstable_by_key(|&(address, _)| address);
         for (&address, block) in blocks {
             let after = segments.partition_point(|segment| segment.address <= address);
-            let segment = &mut segments[after - 1];
+            let bytes = crate::stats::rounded(block.bytes);
+            let below = segments[..after].last_mut();
+            // A sleeping block has no memory behind it.
+            let Some(segment) = below.filter(|it| address + bytes <= it.address + it.bytes) else {
+                continue;
+            };
             // A private pool that has ended may still have blocks.
             segment.pool = segment.pool.or(block.pool);
-            let bytes = crate::stats::rounded(block.bytes);
             segment.blocks.push(LiveBlock {
                 address,
                 requested_bytes: block.bytes,

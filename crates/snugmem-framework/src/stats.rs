@@ -127,20 +127,12 @@ impl DeviceStats {
 pub struct Summary {
     /// The device's number.
     pub device: usize,
-    /// Bytes asked for and not freed.
-    pub live_bytes: u64,
-    /// Freed bytes that the device still uses.
-    pub pending_bytes: u64,
-    /// Bytes that the device has given the pool.
-    pub held_bytes: u64,
+    /// Its pool's counts, whose peaks are never reset.
+    pub pool: snugmem::Stats,
     /// The most bytes live since the peaks were reset.
     pub peak_live_bytes: u64,
     /// The most bytes held since then.
     pub peak_held_bytes: u64,
-    /// The most bytes ever live.
-    pub whole_peak_live_bytes: u64,
-    /// The most bytes ever held.
-    pub whole_peak_held_bytes: u64,
     /// The time spent in the driver.
     pub driver_time: Duration,
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use snugmem::sim::SimDevice;
 use snugmem::{DeviceSpan, IoError, Progress, Stream, StreamFences, VirtualMemory};
 
-use crate::{Allocator, Error, EventKind, Gpu, PoolId, RawStream};
+use crate::{Allocator, Error, EventKind, Gpu, PoolId, RawStream, Settings};
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
@@ -37,7 +37,7 @@ fn two_gpus() -> (Allocator<SimDevice>, [SimDevice; 2]) {
     // Real GPUs share one address space, so move the second one's ranges out of the first's way.
     std::mem::forget(gpus[1].clone().reserve_range(1 << 42).unwrap());
     let opened = gpus.clone();
-    let open = move |number: usize| {
+    let open = move |number: usize, _: &Settings| {
         opened
             .get(number)
             .cloned()
@@ -293,4 +293,83 @@ fn the_history_follows_pages_as_they_move() {
             .sum::<u64>(),
         140 * MIB
     );
+}
+
+#[test]
+fn tags_sleep_on_every_device_and_take_their_private_pools_along() {
+    let (allocator, gpus) = two_gpus();
+    let weights = allocate(&allocator, 1, 100 * MIB, kept(0));
+    let outer = allocator.tag("graph").make_current();
+    allocator.retain_pool(0, POOL).unwrap();
+    outer.make_current();
+    let captured = allocator
+        .allocate(0, 50 * MIB, kept(0), Some(POOL))
+        .unwrap()
+        .address;
+    let spans = [(0, captured, 50 * MIB), (1, weights, 100 * MIB)];
+    let spans = spans.map(|(device, at, bytes)| (&gpus[device], DeviceSpan::new(at, bytes)));
+    for (gpu, span) in &spans {
+        gpu.write(Stream::DEFAULT, span, 7).unwrap();
+    }
+    let held = || [0, 1].map(|device| allocator.stats(device).unwrap().held_bytes[0].current);
+    // SAFETY: nothing uses the blocks meanwhile.
+    let sleep = |tags| unsafe { allocator.sleep(tags, &[]) };
+
+    allocator.set_diversions(0, 1).unwrap();
+    assert!(matches!(sleep(None), Err(Error::Diverted("sleep"))));
+    allocator.set_diversions(0, 0).unwrap();
+    sleep(Some(&["graph"])).unwrap();
+    assert_eq!(held(), [0, 100 * MIB]);
+    sleep(None).unwrap();
+    assert_eq!((held(), allocator.segments().len()), ([0, 0], 0));
+    let refused = allocator.allocate(1, 1, kept(0), None).unwrap_err();
+    assert!(
+        refused.to_string().contains("\"default\" is asleep"),
+        "{refused}"
+    );
+
+    allocator.wake(None).unwrap();
+    for (gpu, span) in &spans {
+        gpu.read(Stream::DEFAULT, span, 7).unwrap();
+    }
+}
+
+#[test]
+fn the_allowance_in_the_message_serves_the_request() {
+    let run = |spill| {
+        let (allocator, _gpus) = two_gpus();
+        allocator.configure(Settings {
+            spill,
+            ..Settings::default()
+        });
+        allocate(&allocator, 0, 900 * MIB, kept(0));
+        allocator.allocate(0, 300 * MIB, kept(0), None)
+    };
+    assert_eq!(
+        run(None).unwrap_err().to_string(),
+        "CUDA out of memory. Tried to allocate 300.00 MiB. GPU 0 has a total capacity of 1.00 GiB, \
+         of which 124.00 MiB is free. snugmem holds 900.00 MiB, with 900.00 MiB live and 0.00 MiB \
+         pending, and 0.00 MiB is in use outside the pool. Tag \"default\": 900.00 MiB in 1 block. \
+         To serve it, spill to host memory: run with --spill 242MiB or more."
+    );
+    run(Some(242 * MIB)).unwrap();
+}
+
+#[test]
+fn a_released_pool_gives_its_memory_before_anything_spills() {
+    let (allocator, gpus) = two_gpus();
+    allocator.configure(Settings {
+        spill: Some(GIB),
+        ..Settings::default()
+    });
+    allocator.retain_pool(0, POOL).unwrap();
+    let captured = allocator
+        .allocate(0, 900 * MIB, kept(0), Some(POOL))
+        .unwrap();
+    allocator.free(captured.address).unwrap();
+    allocator.release_pool(0, POOL).unwrap();
+    allocate(&allocator, 0, 900 * MIB, kept(0));
+    assert_eq!(gpus[0].usage().peak_host_bytes, 0);
+    allocate(&allocator, 0, 900 * MIB, borrowed(5));
+    assert_eq!(gpus[0].usage().held_bytes, GIB - 64 * MIB);
 }

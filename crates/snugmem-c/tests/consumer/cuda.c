@@ -117,8 +117,23 @@ static void a_new_stream_does_not_inherit_busy_memory(snugmem_resource *pool,
   CHECK(stats.held_bytes == 0 && stats.peak_pending_bytes >= SIZE);
 }
 
+static void memory_spills_and_sleeps(snugmem_resource *pool, snugmem_resource *pinned) {
+  snugmem_allocation seen = allocate(pinned, SIZE, NULL), spike = allocate(pool, SIZE, NULL);
+  snugmem_allocation kept = allocate(pool, SIZE, NULL);
+  CU(cuMemsetD8Async(kept.device_address, 9, SIZE, NULL));
+  OK(snugmem_free(pool, &spike));
+  uint64_t moved;
+  OK(snugmem_pool_unspill(pool, &moved));
+  OK(snugmem_pool_sleep(pool, NULL, NULL));
+  OK(snugmem_pool_wake(pool, NULL));
+  CU(cuMemcpyAsync(seen.device_address, kept.device_address, SIZE, NULL));
+  CU(cuCtxSynchronize());
+  CHECK(moved == SIZE / 2 && is_filled(&seen, 9));
+  OK(snugmem_free(pinned, &seen));
+}
+
 static void exercise(snugmem_device *device) {
-  enum { LOCAL, MANAGED, PINNED, PAGED, POOLED, POOLED_PINNED, COUNT };
+  enum { LOCAL, MANAGED, PINNED, PAGED, POOLED, POOLED_PINNED, SPILLING, COUNT };
   snugmem_resource *all[COUNT];
   OK(snugmem_resource_device(device, SNUGMEM_MEMORY_DEVICE_LOCAL, &all[LOCAL]));
   OK(snugmem_resource_device(device, SNUGMEM_MEMORY_MANAGED, &all[MANAGED]));
@@ -126,10 +141,15 @@ static void exercise(snugmem_device *device) {
   OK(snugmem_resource_paged(device, NULL, &all[PAGED]));
   OK(snugmem_resource_pooled(all[LOCAL], NULL, &all[POOLED]));
   OK(snugmem_resource_pooled(all[PINNED], NULL, &all[POOLED_PINNED]));
+  snugmem_pool_config config = SNUGMEM_INIT(snugmem_pool_config);
+  config.limit = SIZE + SIZE / 2;
+  config.spill = SIZE;
+  OK(snugmem_resource_paged(device, &config, &all[SPILLING]));
   snugmem_device_destroy(device);
 
   for (int i = 0; i < COUNT; i++) memory_holds_data(all[i], all[PINNED]);
   a_new_stream_does_not_inherit_busy_memory(all[PAGED], all[PINNED]);
+  memory_spills_and_sleeps(all[SPILLING], all[PINNED]);
   for (int i = 0; i < COUNT; i++) snugmem_resource_destroy(all[i]);
 }
 

@@ -45,7 +45,7 @@ static void a_paged_pool_on_the_host_keeps_to_its_limit(void) {
   snugmem_device *host;
   snugmem_resource *pool;
   snugmem_pool_config config = SNUGMEM_INIT(snugmem_pool_config);
-  config.limit_bytes = 16 * MIB;
+  config.limit = 16 * MIB;
   OK(snugmem_device_open(SNUGMEM_BACKEND_HOST, 0, &host));
   OK(snugmem_resource_paged(host, &config, &pool));
   snugmem_device_destroy(host);
@@ -62,6 +62,48 @@ static void a_paged_pool_on_the_host_keeps_to_its_limit(void) {
   CHECK(released >= 10 * MIB && stats_of(pool).held_bytes == 0);
   OK(snugmem_pool_trim(pool, NULL));
   snugmem_resource_destroy(pool);
+}
+
+static void memory_spills_and_sleeps(void) {
+  snugmem_device *host;
+  snugmem_resource *pool, *cache;
+  snugmem_pool_config config = SNUGMEM_INIT(snugmem_pool_config);
+  config.limit = 16 * MIB;
+  config.spill = 1;
+  OK(snugmem_device_open(SNUGMEM_BACKEND_HOST, 0, &host));
+  FAILS(snugmem_resource_paged(host, &config, &pool), BAD_ARGUMENT, "spill");
+  config.spill = 8 * MIB;
+  config.headroom = MIB;
+  config.release_after = 60000;
+  OK(snugmem_resource_paged(host, &config, &pool));
+  OK(snugmem_resource_tagged(pool, "cache", &cache));
+  snugmem_device_destroy(host);
+
+  snugmem_allocation kept = SNUGMEM_INIT(snugmem_allocation), spike = kept, cached = kept;
+  OK(snugmem_allocate(pool, 10 * MIB, 64, NULL, &spike));
+  OK(snugmem_allocate(pool, 10 * MIB, 64, NULL, &kept));
+  memset(kept.pointer, 7, 10 * MIB);
+  CHECK(stats_of(pool).spilled_bytes == 4 * MIB);
+  OK(snugmem_free(pool, &spike));
+  uint64_t bytes;
+  OK(snugmem_pool_unspill(pool, &bytes));
+  CHECK(bytes == 4 * MIB && stats_of(pool).spilled_bytes == 0);
+
+  OK(snugmem_allocate(cache, 4 * MIB, 64, NULL, &cached));
+  const char *const discard[] = {"cache", NULL}, *const typo[] = {"cahce", NULL};
+  FAILS(snugmem_pool_sleep(pool, NULL, typo), BAD_ARGUMENT, "cahce");
+  OK(snugmem_pool_sleep(pool, NULL, discard));
+  CHECK(stats_of(pool).held_bytes == 0 && stats_of(pool).sleeping_bytes == 14 * MIB);
+  FAILS(snugmem_allocate(cache, 1, 1, NULL, &spike), ASLEEP, "\"cache\" is asleep");
+  OK(snugmem_pool_wake(pool, discard));
+  memset(cached.pointer, 1, 4 * MIB);
+  OK(snugmem_pool_wake(pool, NULL));
+  const char *first = kept.pointer;
+  CHECK(*first == 7 && memcmp(first, first + 1, 10 * MIB - 1) == 0);
+  OK(snugmem_pool_trim_host(pool, &bytes));
+  CHECK(bytes == 10 * MIB && stats_of(pool).host_bytes == 0);
+  snugmem_resource_destroy(pool);
+  snugmem_resource_destroy(cache);
 }
 
 static void streams_come_and_go(void) {
@@ -142,7 +184,7 @@ static void bad_arguments_are_errors(void) {
   FAILS(snugmem_device_open(SNUGMEM_BACKEND_METAL, 0, &device), UNAVAILABLE, "Metal");
   FAILS(snugmem_resource_device(sim, 0, &made), BAD_ARGUMENT, "0 is not a snugmem_memory");
   FAILS(snugmem_resource_device(sim, SNUGMEM_MEMORY_PINNED, &made), UNSUPPORTED, "Pinned");
-  config.page_bytes = 12345;
+  config.page_size = 12345;
   FAILS(snugmem_resource_paged(sim, &config, &made), BAD_ARGUMENT, "page");
   FAILS(snugmem_pool_get_stats(cpu, &stats), BAD_ARGUMENT, "not a pool");
   FAILS(snugmem_tracker_get_usage(cpu, &usage), BAD_ARGUMENT, "not a tracker");
@@ -186,6 +228,7 @@ int main(void) {
   CHECK(strcmp(snugmem_last_error(), "") == 0);
   a_tracker_keeps_its_pool_alive_and_lists_leaks();
   a_paged_pool_on_the_host_keeps_to_its_limit();
+  memory_spills_and_sleeps();
   streams_come_and_go();
   bad_requests_and_frees_change_nothing();
   bad_arguments_are_errors();

@@ -71,7 +71,7 @@ static void equal_resources_free_for_each_other() {
 static void failures_throw() {
   static_assert(std::is_base_of_v<std::bad_alloc, bad_alloc>);
   pool_config config;
-  config.limit_bytes = 16 * MIB;
+  config.limit = 16 * MIB;
   paged_pool pool(host_device{}, config);
   std::pmr::vector<char> kept(10 * MIB, 'k', &pool);
   CHECK(thrown_by<bad_alloc>([&] { kept.reserve(11 * MIB); }) == SNUGMEM_STATUS_OUT_OF_MEMORY);

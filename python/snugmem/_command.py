@@ -17,11 +17,17 @@ Run a Python program with snugmem as the GPU allocator of PyTorch and CuPy
 The program runs as it does under `python`. The processes that it starts get snugmem too.
 
 Options:
-      --summary         Print each GPU's peaks and driver time at exit [env: SNUGMEM_SUMMARY]
-      --trace FILE      Record a trace for `snugmem replay`, gzipped if FILE ends in .gz; other
-                        ranks, children and GPUs add a suffix to the name [env: SNUGMEM_TRACE]
-      --page-size SIZE  The size of the large pages, a multiple of 2MiB [env: SNUGMEM_PAGE_SIZE]
-  -h, --help            Print help
+      --summary             Print each GPU's peaks and driver time at exit
+      --trace FILE          Record a trace for `snugmem replay`, gzipped if FILE ends in .gz;
+                            other ranks, children and GPUs add a suffix to the name
+      --spill SIZE          The host memory that may stand in for a full GPU's [default: none]
+      --headroom SIZE       The GPU memory to leave free [default: none, or 64MiB with --spill]
+      --release-after TIME  Give back memory that has stood idle this long, as in 30s or 5m
+      --limit SIZE          The most memory to hold on each GPU
+      --page-size SIZE      The size of the large pages, a multiple of 2MiB
+  -h, --help                Print help
+
+Each option can come from the environment, as in SNUGMEM_PAGE_SIZE.
 
 Exit status: the program's; 1 if snugmem cannot serve it; 2 bad usage."""
 

@@ -16,7 +16,11 @@ _active: Settings | None = None
 
 def install(
     *,
+    limit: int | str | None = None,
     page_size: int | str | None = None,
+    spill: int | str | None = None,
+    headroom: int | str | None = None,
+    release_after: float | str | None = None,
     summary: bool | None = None,
     trace: str | os.PathLike[str] | None = None,
 ) -> None:
@@ -28,8 +32,12 @@ def install(
     A setting that is left out comes from the environment, as in `SNUGMEM_PAGE_SIZE`.
 
     Args:
-        page_size: The size of the large pages, in bytes or as in `"8MiB"`: a multiple of 2 MiB.
-            Smaller pages waste less and cost more driver calls.
+        limit: The most memory to hold on each GPU, in bytes or as in `"16GiB"`.
+        page_size: The size of the large pages: a multiple of 2 MiB. Smaller pages waste less and
+            cost more driver calls.
+        spill: The most host memory that may stand in for each GPU's when that is full.
+        headroom: The memory to leave free on each GPU. By default none, or 64 MiB with `spill`.
+        release_after: Give back memory that has stood idle this long, in seconds or as in `"5m"`.
         summary: Whether to print each GPU's peaks and driver time to standard error at exit.
         trace: A file in which to record every allocation, for `snugmem replay`. It is gzipped
             if its name ends in `.gz`. Other ranks, children and GPUs add a suffix to the name.
@@ -41,7 +49,17 @@ def install(
     global _is_installed
     if _is_installed:
         return
-    settings = _settings.resolve({"page_size": page_size, "summary": summary, "trace": trace})
+    settings = _settings.resolve(
+        {
+            "limit": limit,
+            "page_size": page_size,
+            "spill": spill,
+            "headroom": headroom,
+            "release_after": release_after,
+            "summary": summary,
+            "trace": trace,
+        }
+    )
     if _active not in (None, settings) and _native.summaries():
         raise InstallError(
             "CUDA has started with other settings: "
@@ -59,6 +77,15 @@ def inherit() -> None:
     Many such processes never import PyTorch, so nothing is checked until this one does.
     """
     _activate(_settings.resolve({}))
+
+
+def require(call: str) -> None:
+    """Refuses a call that would do nothing, because the GPU's memory is not snugmem's."""
+    if _active is None:
+        raise InstallError(
+            f"snugmem.{call}() needs snugmem to be the allocator: "
+            "call snugmem.install() first, or start the job with `python -m snugmem run`"
+        )
 
 
 def check() -> None:
@@ -84,7 +111,13 @@ def _activate(settings: Settings) -> None:
     global _active
     if settings == _active:
         return
-    _native.configure(settings.page_size)
+    _native.configure(
+        settings.limit,
+        settings.page_size,
+        settings.spill,
+        settings.headroom,
+        settings.release_after,
+    )
     if _active is None:
         _imports.when_imported("torch", _torch.attach)
         _imports.when_imported("cupy", _cupy.attach)

@@ -79,9 +79,11 @@ def _print_summary() -> None:
     for gpu in summaries:
         live, held = gpu.whole_peak_live_bytes, gpu.whole_peak_held_bytes
         ratio = f" ({held / live:.3f} x live)" if live else ""
+        spilled = gpu.peak_spilled_bytes
+        spill = f", peak spilled {_native.show_size(spilled)}" if spilled else ""
         say(
             f"{who}GPU {gpu.device}: peak live {_native.show_size(live)}, "
-            f"peak held {_native.show_size(held)}{ratio}, driver time {gpu.driver_ms:.1f} ms"
+            f"peak held {_native.show_size(held)}{ratio}{spill}, driver time {gpu.driver_ms:.1f} ms"
         )
     if not summaries and _is_root():
         say(f"{who}no GPU memory was allocated in this process")

@@ -1,6 +1,7 @@
 """The settings. Each has one name: `page_size`, `--page-size` and `SNUGMEM_PAGE_SIZE`."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
@@ -8,6 +9,8 @@ from snugmem import _native
 
 _GRANULARITY = 2 << 20
 _LARGEST_PAGE = 1 << 40
+_SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+_LONGEST_PERIOD = 10**9
 
 _T = TypeVar("_T")
 
@@ -15,14 +18,18 @@ _T = TypeVar("_T")
 class Settings(NamedTuple):
     """Settings that have been checked."""
 
+    limit: int | None = None
     page_size: int | None = None
+    spill: int | None = None
+    headroom: int | None = None
+    release_after: float | None = None
     summary: bool = False
     trace: str | None = None
 
     def export(self) -> None:
         """Puts the settings in the environment, where child processes find them."""
         for name, value in self._asdict().items():
-            if value:
+            if value is not None and value is not False:
                 os.environ[variable(name)] = "1" if value is True else str(value)
             else:
                 os.environ.pop(variable(name), None)
@@ -54,14 +61,40 @@ def resolve(given: Mapping[str, object], spell: Callable[[str], str] = str) -> S
             raise ValueError(f"invalid value {value!r} for {source}: {error}") from None
 
     return Settings(
+        limit=read("limit", _limit),
         page_size=read("page_size", _page_size),
+        spill=read("spill", _spill),
+        headroom=read("headroom", _size),
+        release_after=read("release_after", _period),
         summary=read("summary", _switch) or False,
         trace=read("trace", _file),
     )
 
 
+def _size(value: object) -> int:
+    return _native.parse_size(str(value))
+
+
+def _limit(value: object) -> int:
+    if (size := _size(value)) < _GRANULARITY:
+        raise ValueError("expected 2MiB or more: is the unit missing?")
+    return size
+
+
+def _spill(value: object) -> int:
+    return _size(value) and _limit(value)
+
+
+def _period(value: object) -> float:
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+) *([a-z]*)", str(value).strip().lower())
+    seconds = float(match[1]) * _SECONDS.get(match[2], 0) if match else 0
+    if not _SECONDS["ms"] <= seconds <= _LONGEST_PERIOD:
+        raise ValueError("expected a time of 1ms or more, such as 30s, 5m or a count of seconds")
+    return seconds
+
+
 def _page_size(value: object) -> int:
-    size = _native.parse_size(str(value))
+    size = _size(value)
     if size % _GRANULARITY or not 0 < size <= _LARGEST_PAGE:
         raise ValueError("expected a multiple of 2MiB, from 2MiB to 1TiB")
     return size

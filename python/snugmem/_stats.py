@@ -13,7 +13,7 @@ from snugmem import _native
 class Stats:
     """One GPU's memory, for PyTorch and CuPy together.
 
-    The peaks start again at `torch.cuda.reset_peak_memory_stats()`.
+    The live and held peaks start again at `torch.cuda.reset_peak_memory_stats()`.
     """
 
     live_bytes: int = 0
@@ -26,6 +26,14 @@ class Stats:
     """The most that was live at once."""
     peak_held_bytes: int = 0
     """The most that was held at once."""
+    spilled_bytes: int = 0
+    """Host memory that is behind tensors, because the GPU was full."""
+    peak_spilled_bytes: int = 0
+    """The most that has ever been spilled at once."""
+    sleeping_bytes: int = 0
+    """GPU memory that waking will take."""
+    host_bytes: int = 0
+    """All host memory taken: spilled, saved by sleep, or kept for the next time."""
     driver_ms: float = 0.0
     """The time spent in the driver's memory calls."""
 

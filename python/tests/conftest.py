@@ -12,6 +12,11 @@ from pathlib import Path
 import pytest
 
 FAKES = Path(__file__).parent / "fakes"
+PRELUDE = """
+import weakref
+import cupy, snugmem
+MIB = 1 << 20
+"""
 
 
 class Machine:
@@ -119,3 +124,14 @@ def fake_libraries(tmp_path_factory):
 @pytest.fixture
 def machine(tmp_path, fake_libraries):
     return Machine(tmp_path, fake_libraries)
+
+
+@pytest.fixture
+def check(machine):
+    """Runs a job with the stand-in for CuPy. It holds its own assertions, and says only `says`."""
+    machine.add_cupy()
+
+    def check(code, *flags, says="", **env):
+        assert machine.job(PRELUDE + textwrap.dedent(code), *flags, **env).stderr == says
+
+    return check

@@ -1,25 +1,6 @@
 """The allocator that CuPy gets, over the real pool and a fake driver."""
 
-import textwrap
-
 import pytest
-
-PRELUDE = """
-import weakref
-import cupy, snugmem
-MIB = 1 << 20
-"""
-
-
-@pytest.fixture
-def check(machine):
-    """Runs a job that holds its own assertions, and must say nothing."""
-    machine.add_cupy()
-
-    def check(code, *flags, **env):
-        assert machine.job(PRELUDE + textwrap.dedent(code), *flags, **env).stderr == ""
-
-    return check
 
 
 def test_stats_follow_the_arrays_on_each_device(check):

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, PoisonError};
 
-use pyo3::exceptions::{PyMemoryError, PyRuntimeError};
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use snugmem_framework::{RawStream, cuda};
+
+use crate::exception;
 
 /// Only what was made in the present era is given back when it is dropped.
 static ERA: AtomicU64 = AtomicU64::new(0);
@@ -51,15 +53,12 @@ pub(crate) fn allocate(
         // SAFETY: this is the default stream, or a `KeptStream`'s, which outlives its release.
         unsafe { RawStream::kept(stream) }
     };
-    match py.detach(|| cuda().allocate(device, bytes, stream, None)) {
-        Ok(allocated) => Ok(Block {
-            address: allocated.address,
-            era: era(),
-            stream: None,
-        }),
-        Err(error) if error.is_out_of_memory() => Err(PyMemoryError::new_err(error.to_string())),
-        Err(error) => Err(PyRuntimeError::new_err(error.to_string())),
-    }
+    let allocated = py.detach(|| cuda().allocate(device, bytes, stream, None));
+    Ok(Block {
+        address: allocated.map_err(exception)?.address,
+        era: era(),
+        stream: None,
+    })
 }
 
 impl Drop for Block {

@@ -5,14 +5,16 @@
 
 mod block;
 mod recorder;
+mod sleep;
 mod trace_file;
 
 use std::ffi::OsString;
+use std::time::Duration;
 
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
-use snugmem::Config;
 use snugmem_c as _;
+use snugmem_framework::{Error, Settings};
 
 #[pymodule]
 mod _native {
@@ -21,11 +23,22 @@ mod _native {
     #[pymodule_export]
     use super::recorder::{finish_trace, start_trace};
     #[pymodule_export]
+    use super::sleep::{OuterTag, enter_tag, sleep, trim_host, unspill, wake};
+    #[pymodule_export]
     use super::{Summary, command, configure, parse_size, show_size, summaries};
 
     #[pymodule_export]
     #[allow(non_upper_case_globals, reason = "it is Python's name")]
     const __version__: &str = env!("CARGO_PKG_VERSION");
+}
+
+/// The exception for an error of the allocator.
+fn exception(error: Error) -> PyErr {
+    match error {
+        _ if error.is_out_of_memory() => PyMemoryError::new_err(error.to_string()),
+        Error::Pool(snugmem::Error::UnknownTag(_)) => PyValueError::new_err(error.to_string()),
+        _ => PyRuntimeError::new_err(error.to_string()),
+    }
 }
 
 /// One GPU's figures.
@@ -39,6 +52,10 @@ struct Summary {
     peak_held_bytes: u64,
     whole_peak_live_bytes: u64,
     whole_peak_held_bytes: u64,
+    spilled_bytes: u64,
+    peak_spilled_bytes: u64,
+    sleeping_bytes: u64,
+    host_bytes: u64,
     driver_ms: f64,
 }
 
@@ -49,13 +66,17 @@ fn summaries(py: Python<'_>) -> Vec<Summary> {
         .into_iter()
         .map(|gpu| Summary {
             device: gpu.device,
-            live_bytes: gpu.live_bytes,
-            pending_bytes: gpu.pending_bytes,
-            held_bytes: gpu.held_bytes,
+            live_bytes: gpu.pool.live_bytes,
+            pending_bytes: gpu.pool.pending_bytes,
+            held_bytes: gpu.pool.held_bytes,
             peak_live_bytes: gpu.peak_live_bytes,
             peak_held_bytes: gpu.peak_held_bytes,
-            whole_peak_live_bytes: gpu.whole_peak_live_bytes,
-            whole_peak_held_bytes: gpu.whole_peak_held_bytes,
+            whole_peak_live_bytes: gpu.pool.peak_live_bytes,
+            whole_peak_held_bytes: gpu.pool.peak_held_bytes,
+            spilled_bytes: gpu.pool.spilled_bytes,
+            peak_spilled_bytes: gpu.pool.peak_spilled_bytes,
+            sleeping_bytes: gpu.pool.sleeping_bytes,
+            host_bytes: gpu.pool.host_bytes,
             driver_ms: gpu.driver_time.as_secs_f64() * 1e3,
         })
         .collect()
@@ -63,9 +84,22 @@ fn summaries(py: Python<'_>) -> Vec<Summary> {
 
 /// Sets up the GPUs that have not been used yet.
 #[pyfunction]
-fn configure(py: Python<'_>, page_size: Option<u64>) {
-    let config = page_size.map_or_else(Config::new, |bytes| Config::new().page_size(bytes));
-    py.detach(|| snugmem_framework::cuda().configure(config));
+fn configure(
+    py: Python<'_>,
+    limit: Option<u64>,
+    page_size: Option<u64>,
+    spill: Option<u64>,
+    headroom: Option<u64>,
+    release_after: Option<f64>,
+) {
+    let settings = Settings {
+        limit,
+        page_size,
+        spill,
+        headroom,
+        release_after: release_after.map(Duration::from_secs_f64),
+    };
+    py.detach(|| snugmem_framework::cuda().configure(settings));
 }
 
 /// Runs any subcommand but `run`, and returns the exit status.

@@ -10,6 +10,7 @@ using u64 = std::uint64_t;
 namespace {
 
 constexpr int kSuccess = 0, kOutOfMemory = 2, kNotSupported = 801;
+constexpr int kOnHost = 3;
 constexpr u64 kCapacity = u64{1} << 30;
 
 std::atomic<u64> used[2], next_address{u64{1} << 40}, next_handle{0x1000};
@@ -70,7 +71,8 @@ int cuMemGetAllocationGranularity(u64* bytes, const void*, int) { return give(by
 int cuMemAddressReserve(u64* address, u64 bytes, u64, u64, u64) {
   return give(address, next_address.fetch_add(bytes));
 }
-int cuMemCreate(Page** page, u64 bytes, const void*, u64) {
+int cuMemCreate(Page** page, u64 bytes, const int* properties, u64) {
+  if (properties[2] == kOnHost) bytes = 0;
   if (bytes > kCapacity - used[device()]) return kOutOfMemory;
   used[device()] += bytes;
   return give(page, new Page{device(), bytes});
@@ -96,6 +98,7 @@ SUCCEEDS(cuMemAddressFree)
 SUCCEEDS(cuMemMap)
 SUCCEEDS(cuMemSetAccess)
 SUCCEEDS(cuMemUnmap)
+SUCCEEDS(cuMemcpyDtoDAsync_v2)
 SUCCEEDS(cuStreamDestroy_v2)
 SUCCEEDS(cuStreamQuery)
 SUCCEEDS(cuStreamSynchronize)
@@ -110,6 +113,5 @@ UNSUPPORTED(cuMemRetainAllocationHandle)
 UNSUPPORTED(cuMemFreeHost)
 UNSUPPORTED(cuMemFree_v2)
 UNSUPPORTED(cuMemHostAlloc)
-UNSUPPORTED(cuMemcpyDtoDAsync_v2)
 UNSUPPORTED(cuMemsetD8Async)
 }

@@ -96,6 +96,7 @@ def test_each_setting_is_honoured_or_reported_once(
     settings = {variable: ",".join(honoured + needless)}
     child = launcher.python(*RUN, script("settings"), **settings)
     assert child.report() == {"backend": "snugmem", "fits": [True, False], "sum": 1024}
+    ours = "".join(line for line in child.stderr.splitlines() if line.startswith("snugmem:"))
     for setting in honoured + needless:
         key = setting.partition(":")[0]
-        assert child.stderr.count(key) == (setting in needless), child.stderr
+        assert ours.count(key) == (setting in needless), child.stderr

@@ -1,4 +1,4 @@
-"""What the two drivers share: worker processes and Markdown tables."""
+"""What the drivers share: worker processes and Markdown tables."""
 
 import contextlib
 import json
@@ -27,13 +27,13 @@ def allocator_name(text: str) -> str:
 class Worker:
     """A process that runs `worker.py` on one allocator."""
 
-    def __init__(self, allocator: str, *arguments: str) -> None:
+    def __init__(self, allocator: str, *arguments: str, spill: str = "0") -> None:
         self.allocator = allocator
         kind, _, page_size = allocator.partition(":")
         environment = {
             name: value
             for name, value in os.environ.items()
-            if not name.endswith("_ALLOC_CONF") and name != "SNUGMEM_PAGE_SIZE"
+            if not name.endswith("_ALLOC_CONF") and not name.startswith("SNUGMEM_")
         }
         command = [sys.executable]
         self._backend = "native"
@@ -41,7 +41,8 @@ class Worker:
             environment["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
         elif kind == "snugmem":
             self._backend = "snugmem"
-            command += ["-m", "snugmem", "run", *(["--page-size", page_size] if page_size else [])]
+            command += ["-m", "snugmem", "run", "--spill", spill]
+            command += ["--page-size", page_size] if page_size else []
         self._process = subprocess.Popen(
             [*command, str(WORKER), *arguments],
             env=environment,
@@ -68,6 +69,13 @@ class Worker:
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(f"{order}\n".encode())
         return self.read()
+
+    def run(self, job: str, free_gib: float | None = None) -> dict[str, Any]:
+        """Run one pass of a job that must fit, after filling the card down to `free_gib`."""
+        result = self.ask(job if free_gib is None else f"{job} {free_gib}")
+        if "out_of_memory" in result:
+            raise WorkerError(f"{job} on {self.allocator}: {result['out_of_memory']}")
+        return result
 
     def wait(self) -> int:
         """Wait until the process has ended, and so has given its memory back."""

@@ -21,13 +21,6 @@ def rotated(items: list[T], places: int) -> list[T]:
     return items[places:] + items[:places]
 
 
-def run_alone(worker: Worker, job: str) -> dict[str, Any]:
-    result = worker.ask(job)
-    if "out_of_memory" in result:
-        raise WorkerError(f"{job} on {worker.allocator}: {result['out_of_memory']}")
-    return result
-
-
 def warm_up(workers: list[Worker], jobs: list[str]) -> None:
     """Run every job once in every worker: all at once, and then alone where that did not fit."""
 
@@ -39,14 +32,14 @@ def warm_up(workers: list[Worker], jobs: list[str]) -> None:
         left_over = list(threads.map(jobs_that_did_not_fit, range(len(workers))))
     for worker, its_jobs in zip(workers, left_over, strict=True):
         for job in its_jobs:
-            run_alone(worker, job)
+            worker.run(job)
 
 
 def time_in_turns(workers: list[Worker], job: str, repeats: int) -> Passes:
     passes: Passes = {worker.allocator: [] for worker in workers}
     for repeat in range(repeats):
         for worker in rotated(workers, repeat):
-            passes[worker.allocator].append(run_alone(worker, job))
+            passes[worker.allocator].append(worker.run(job))
     return passes
 
 

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+import snugmem
+
 workloads: Any = importlib.import_module("workloads")
 
 # What the jobs print goes to stderr, where it cannot pass for an answer.
@@ -27,23 +29,32 @@ def peaks() -> dict[str, int]:
     return {
         "requested": stats["requested_bytes.all.peak"],
         "reserved": stats["reserved_bytes.all.peak"],
+        "spilled": snugmem.stats().host_bytes,
     }
 
 
 def time_passes() -> None:
-    """Run one pass of each job named on stdin, and hold no memory in between."""
+    """Run one pass of each job named on stdin, and hold no memory in between.
+
+    A number after the name is the GiB to leave free on the card, from then on.
+    """
     torch.cuda.synchronize()  # Starts CUDA, without which the peaks cannot be reset.
     answer(jobs=list(workloads.JOBS), backend=torch.cuda.get_allocator_backend())
     for line in sys.stdin:
+        job, *free_gib = line.split()
+        if free_gib:
+            workloads.leave_free(float(free_gib[0]))
         torch.cuda.reset_peak_memory_stats()
         try:
-            result = {"seconds": workloads.run(line.strip()), **peaks()}
+            result = {"seconds": workloads.run(job), **peaks()}
         except torch.OutOfMemoryError as error:
             result = {"out_of_memory": str(error)}
         gc.collect()
         # cuBLAS keeps a workspace for each stream, which would count towards the next job's peak.
         torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()
+        if result.get("spilled"):
+            snugmem.trim_host()
         answer(**result)
 
 

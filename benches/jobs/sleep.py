@@ -1,0 +1,71 @@
+"""Put 10 GiB of weights and a captured graph to sleep and wake them, beside a pinned copy.
+
+Exits with status 1 if the outputs differ in any bit.
+"""
+
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+from harness import GIB, print_header, print_row
+from torch import nn
+
+import snugmem
+
+WIDTH, LAYERS, CYCLES = 8192, 40, 4
+
+
+def seconds(work: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def pinned_speeds() -> tuple[float, float]:
+    """The best of three plain copies of 2 GiB, to the host and back, in bytes a second."""
+    host = torch.empty(2 * GIB, dtype=torch.uint8, pin_memory=True)
+    device = torch.empty_like(host, device="cuda")
+    out = min(seconds(lambda: host.copy_(device, non_blocking=True)) for _ in range(3))
+    back = min(seconds(lambda: device.copy_(host, non_blocking=True)) for _ in range(3))
+    return 2 * GIB / out, 2 * GIB / back
+
+
+@torch.no_grad()
+def main() -> int:
+    snugmem.install()
+    speeds = pinned_speeds()
+    with torch.device("cuda"):
+        layers = [(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH)) for _ in range(LAYERS)]
+        model = nn.Sequential(*(part for layer in layers for part in layer))
+        batch = torch.randn(64, WIDTH)
+    model(batch)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = model(batch)
+    graph.replay()
+    expected = output.cpu()
+
+    print(f"A pinned copy: {speeds[0] / 1e9:.1f} GB/s out, {speeds[1] / 1e9:.1f} GB/s back\n")
+    print_header(["Cycle", "Held GiB", "Freed", "Sleep ms", "Of pinned", "Wake ms", "Of pinned"])
+    are_equal = True
+    for cycle in range(1, CYCLES + 1):
+        output.zero_()
+        held, free = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()[0]
+        times = [seconds(snugmem.sleep)]
+        freed, saved = torch.cuda.mem_get_info()[0] - free, snugmem.stats().sleeping_bytes
+        times.append(seconds(snugmem.wake))
+        graph.replay()
+        are_equal &= torch.equal(output.cpu(), expected)
+        cells = [str(cycle), f"{held / GIB:.2f}", f"{freed / held:.1%}"]
+        for taken, speed in zip(times, speeds, strict=True):
+            cells += [f"{1e3 * taken:.0f}", f"{saved / taken / speed:.0%}"]
+        print_row(cells)
+    print(f"\nSame outputs: {are_equal}")
+    return 0 if are_equal else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -10,8 +10,12 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod progress;
 mod replay;
+mod show;
 mod trace;
 
+pub use progress::Progress;
 pub use replay::{Device, DeviceInfo, PoolKind, Replay, ReplayError, Report};
-pub use trace::{Event, Op, Trace, TraceError};
+pub use show::size as show_size;
+pub use trace::{Event, Op, Reader, Trace, TraceError};

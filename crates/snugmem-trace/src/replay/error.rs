@@ -11,16 +11,20 @@ use crate::Trace;
 #[derive(Debug)]
 pub struct ReplayError {
     trace: String,
+    is_snapshot: bool,
     failure: Failure,
 }
 
 impl ReplayError {
     pub(super) fn new(trace: &Trace, failure: Failure) -> Self {
-        let trace = trace.name().to_owned();
-        Self { trace, failure }
+        Self {
+            trace: trace.name().to_owned(),
+            is_snapshot: trace.recording().is_some(),
+            failure,
+        }
     }
 
-    /// The line of the event that failed, if the failure came during an event.
+    /// The [line](crate::Event::line) of the event that failed, if the failure came during an event.
     pub fn line(&self) -> Option<u64> {
         self.failure.line
     }
@@ -44,8 +48,11 @@ impl ReplayError {
 
 impl fmt::Display for ReplayError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(line) = self.line() {
-            write!(f, "{}, line {line}: ", self.trace)?;
+        match (self.line(), self.is_snapshot) {
+            (Some(line), false) => write!(f, "{}, line {line}: ", self.trace)?,
+            (Some(0), true) => write!(f, "{}, before the first event: ", self.trace)?,
+            (Some(event), true) => write!(f, "{}, event {event}: ", self.trace)?,
+            (None, _) => {}
         }
         self.failure.cause.fmt(f)
     }

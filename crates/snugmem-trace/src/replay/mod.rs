@@ -25,7 +25,7 @@ mod wgpu;
 
 use snugmem::{ChunkedManager, Config, DeviceSpan, PagedPool, VirtualMemory};
 
-use crate::Trace;
+use crate::{Progress, Trace};
 pub use device::{Device, DeviceInfo};
 pub use error::ReplayError;
 use error::{Cause, Failure};
@@ -37,6 +37,7 @@ use rig::{Fault, Rig};
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Replay {
+    progress: Progress,
     device: Device,
     pool: Option<PoolKind>,
     limit: Option<u64>,
@@ -98,6 +99,12 @@ impl Replay {
     /// Whether to check that every block keeps its contents until its last use.
     pub fn verify(mut self, verify: bool) -> Self {
         self.verify = verify;
+        self
+    }
+
+    /// Reports how far the replay has come.
+    pub fn progress(mut self, progress: Progress) -> Self {
+        self.progress = progress;
         self
     }
 

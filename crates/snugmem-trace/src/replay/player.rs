@@ -9,7 +9,7 @@ use super::error::{Cause, Failure};
 use super::pool::ReplayPool;
 use super::rig::{Resource, Rig};
 use super::{Replay, Report};
-use crate::{Op, Trace};
+use crate::{Op, Progress, Trace};
 
 /// Plays `trace` on `pool`, which takes its memory from the device of `rig`.
 pub(super) fn play<R, P>(replay: &Replay, trace: &Trace, rig: R, pool: P) -> Result<Report, Failure>
@@ -28,7 +28,7 @@ where
         live_bytes: 0,
         peak_used_bytes: trace.peak_live_bytes(),
     };
-    let played = player.play(trace);
+    let played = player.play(trace, &replay.progress);
     // A pool waits for its streams when it is dropped, so they must finish even after a failure.
     let drained = player.rig.drain();
     let ns_per_event = played?;
@@ -72,12 +72,13 @@ fn tag(number: usize) -> u64 {
 
 impl<R: Rig, P: ReplayPool<Resource = Resource<R>>> Player<R, P> {
     /// Plays every event, and gives the nanoseconds that each took.
-    fn play(&mut self, trace: &Trace) -> Result<f64, Failure> {
+    fn play(&mut self, trace: &Trace, progress: &Progress) -> Result<f64, Failure> {
         for &number in trace.streams() {
             self.streams.push(self.rig.open_stream(number)?);
         }
         let start = Instant::now();
-        for event in trace.events() {
+        for (index, event) in trace.events().iter().enumerate() {
+            progress.count("replaying", index, trace.events().len());
             self.apply(event.op).map_err(|cause| Failure {
                 line: Some(event.line),
                 cause: Box::new(cause),
@@ -168,6 +169,8 @@ impl<R: Rig, P: ReplayPool<Resource = Resource<R>>> Player<R, P> {
         let usage = self.rig.usage();
         Report {
             trace: trace.name().to_owned(),
+            gpu: trace.gpu(),
+            recorded_peak_held_bytes: trace.recorded_peak_held_bytes(),
             device: replay.device,
             pool: replay.pool_kind(),
             limit_bytes: replay.limit,

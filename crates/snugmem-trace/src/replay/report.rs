@@ -10,6 +10,12 @@ use super::{Device, PoolKind};
 pub struct Report {
     /// The trace's name.
     pub trace: String,
+    /// For a snapshot, the GPU whose events were replayed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<u32>,
+    /// For a snapshot, the most bytes that the recorded allocator held at once.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recorded_peak_held_bytes: Option<u64>,
     /// The device that it ran on.
     pub device: Device,
     /// The pool that served it.

@@ -1,8 +1,10 @@
 //! Checks events as they are read, and renumbers their ids and streams.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
+use foldhash::HashMap;
+
+use super::limits::{self, Limit};
 use super::{Cause, Event, Op, Trace};
 
 /// An event with the ids and stream numbers of the file.
@@ -32,6 +34,7 @@ pub(super) struct Builder {
 
 impl Builder {
     pub(super) fn push(&mut self, row: Row, line: u64) -> Result<(), Cause> {
+        Limit::Events.refuse_if(self.trace.events.len() == limits::EVENTS)?;
         let op = match row {
             Row::Allocate { id, bytes, stream } => Op::Allocate {
                 block: self.allocate(id, bytes, line)?,
@@ -56,6 +59,10 @@ impl Builder {
         };
         self.trace.events.push(Event { op, line });
         Ok(())
+    }
+
+    pub(super) fn is_live(&self, id: u64) -> bool {
+        self.live.contains_key(&id)
     }
 
     pub(super) fn finish(mut self, name: &str) -> Trace {

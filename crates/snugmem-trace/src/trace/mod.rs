@@ -1,21 +1,28 @@
 //! A job's allocations, frees and streams, in order.
+//!
+//! `reader` unpacks a file through `input`, asks `format` what it is, and hands it to `csv`, or to
+//! `pickle` and then `snapshot`. Both ways end in `builder`.
 
 #![forbid(unsafe_code)]
 
 mod builder;
 mod csv;
 mod error;
+mod format;
+mod input;
+mod limits;
+mod pickle;
+mod reader;
+pub(crate) mod recording;
+mod snapshot;
 
-use std::fs::File;
-use std::io::{self, BufReader, Cursor, Read};
+use std::io::Read;
 use std::path::Path;
-
-use flate2::read::MultiGzDecoder;
 
 use error::Cause;
 pub use error::TraceError;
-
-const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+pub use reader::Reader;
+use recording::Recording;
 
 /// What one event does.
 ///
@@ -63,7 +70,8 @@ pub enum Op {
 pub struct Event {
     /// What it does.
     pub op: Op,
-    /// Its line in the file, from 1.
+    /// Its line in the file, from 1. In a snapshot it is the number of the event in the history,
+    /// and 0 for a block that was live before the first.
     pub line: u64,
 }
 
@@ -85,42 +93,26 @@ pub struct Trace {
     streams: Vec<u64>,
     requests: usize,
     peak_live_bytes: u64,
+    recording: Option<Recording>,
 }
 
 impl Trace {
-    /// Reads a CSV file, plain or gzipped.
+    /// Reads a CSV trace or a PyTorch snapshot, with the default settings of a [`Reader`].
     ///
     /// # Errors
     ///
-    /// When the file cannot be read, or is no valid trace.
+    /// When the file cannot be read, or is no valid trace or snapshot.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, TraceError> {
-        let name = path.as_ref().display().to_string();
-        if path.as_ref().is_dir() {
-            return Err(TraceError::new(&name, None, Cause::Directory));
-        }
-        match File::open(path) {
-            Ok(file) => Self::from_reader(&name, file),
-            Err(error) => Err(TraceError::new(&name, None, Cause::Io(error))),
-        }
+        Reader::new().open(path)
     }
 
-    /// Reads CSV, plain or gzipped. Messages call the source `name`.
+    /// As [`open`](Self::open), from any source of bytes. Messages call it `name`.
     ///
     /// # Errors
     ///
-    /// When the source cannot be read, or is no valid trace.
-    pub fn from_reader(name: &str, mut source: impl Read) -> Result<Self, TraceError> {
-        let mut magic = Vec::new();
-        io::copy(&mut source.by_ref().take(2), &mut magic)
-            .map_err(|error| TraceError::new(name, None, Cause::Io(error)))?;
-        let gzipped = magic == GZIP_MAGIC;
-        let source = Cursor::new(magic).chain(source);
-        if gzipped {
-            let text = BufReader::new(MultiGzDecoder::new(source));
-            csv::read(name, text, Cause::Gzip)
-        } else {
-            csv::read(name, BufReader::new(source), Cause::Io)
-        }
+    /// When the source cannot be read, or is no valid trace or snapshot.
+    pub fn from_reader(name: &str, source: impl Read) -> Result<Self, TraceError> {
+        Reader::new().read(name, source)
     }
 
     /// The file's path, or the name that the source was given.
@@ -146,5 +138,25 @@ impl Trace {
     /// The most bytes that are live at once, as requested. It stops at `u64::MAX`.
     pub fn peak_live_bytes(&self) -> u64 {
         self.peak_live_bytes
+    }
+
+    /// For a snapshot, the most bytes that the recorded allocator held at once.
+    pub fn recorded_peak_held_bytes(&self) -> Option<u64> {
+        self.recording().map(Recording::peak_held_bytes)
+    }
+
+    /// For a snapshot, the GPU that was read.
+    pub fn gpu(&self) -> Option<u32> {
+        self.recording().map(|recording| recording.gpu)
+    }
+
+    /// For a snapshot, every GPU that it has anything on, in order.
+    pub fn gpus(&self) -> impl Iterator<Item = u32> {
+        let gpus = self.recording().into_iter().flat_map(|it| &it.gpus);
+        gpus.map(|summary| summary.gpu)
+    }
+
+    pub(crate) fn recording(&self) -> Option<&Recording> {
+        self.recording.as_ref()
     }
 }

@@ -1,0 +1,158 @@
+//! The text form of a trace, as it was written or as a spreadsheet has saved it.
+
+mod number;
+mod rows;
+
+use std::io::BufRead;
+
+use super::builder::{Builder, Row};
+use super::error::Excerpt;
+use super::{Cause, Trace, TraceError};
+use number::Numbers;
+use rows::Rows;
+
+const COLUMNS: [&str; 4] = ["op", "id", "bytes", "stream"];
+const SEPARATORS: [u8; 4] = *b",;\t|";
+/// The most lines of title above the header, besides comments and empty lines.
+const MOST_TITLES: usize = 100;
+
+pub(super) fn read(name: &str, source: impl BufRead) -> Result<Trace, TraceError> {
+    let mut rows = Rows::new(source);
+    let mut table = find_header(name, &mut rows)?;
+    let mut builder = Builder::default();
+    loop {
+        let line = rows.next_line();
+        let here = |cause| TraceError::new(name, Some(line), cause);
+        if !rows.advance().map_err(here)? {
+            return Ok(builder.finish(name));
+        }
+        if let Some(row) = table.row(&mut rows).map_err(here)? {
+            builder.push(row, line).map_err(here)?;
+        }
+    }
+}
+
+fn find_header(name: &str, rows: &mut Rows<impl BufRead>) -> Result<Table, TraceError> {
+    let mut titles: Vec<(u64, Excerpt)> = Vec::new();
+    // A line with some of the columns, which says more than the first title does.
+    let mut near_miss = None;
+    while titles.len() <= MOST_TITLES {
+        let line = rows.next_line();
+        let here = |cause| TraceError::new(name, Some(line), cause);
+        if !rows.advance().map_err(here)? {
+            break;
+        }
+        if rows.text().is_empty() {
+            continue;
+        }
+        for separator in SEPARATORS {
+            rows.split(separator, false).map_err(here)?;
+            let places = COLUMNS.map(|column| place(rows, column));
+            let found = places.iter().flatten().count();
+            match places {
+                [Ok(op), Ok(id), Ok(bytes), Ok(stream)] => {
+                    return Ok(Table::new(separator, rows.width(), [op, id, bytes, stream]));
+                }
+                _ if found >= 2 => near_miss = places.into_iter().find_map(Result::err).map(here),
+                _ => {}
+            }
+        }
+        if !rows.text().starts_with(b"#") {
+            titles.push((line, rows.text().into()));
+        }
+    }
+    Err(near_miss.unwrap_or(match titles.into_iter().next() {
+        Some((line, text)) => TraceError::new(name, Some(line), Cause::Header(text)),
+        None => TraceError::new(name, None, Cause::Empty),
+    }))
+}
+
+/// Which cell of the row names `column`.
+fn place(rows: &Rows<impl BufRead>, column: &'static str) -> Result<usize, Cause> {
+    let names_it = |&index: &usize| rows.cell(index).eq_ignore_ascii_case(column.as_bytes());
+    let mut places = (0..rows.width()).filter(names_it);
+    match (places.next(), places.next()) {
+        (Some(index), None) => Ok(index),
+        (Some(_), Some(_)) => Err(Cause::RepeatedColumn(column)),
+        (None, _) => Err(Cause::MissingColumn(column)),
+    }
+}
+
+/// How the rows under a header are read.
+struct Table {
+    separator: u8,
+    width: usize,
+    /// Which cell holds each of [`COLUMNS`].
+    places: [usize; 4],
+    numbers: [Numbers; 3],
+    /// Whether a row so far has left out its last cells.
+    has_short_rows: bool,
+}
+
+impl Table {
+    fn new(separator: u8, width: usize, places: [usize; 4]) -> Self {
+        let [_, numbers @ ..] = COLUMNS;
+        Self {
+            separator,
+            width,
+            places,
+            numbers: numbers.map(|name| Numbers::new(name, separator)),
+            has_short_rows: false,
+        }
+    }
+
+    /// The event in the latest line, unless that is empty or a comment.
+    fn row(&mut self, rows: &mut Rows<impl BufRead>) -> Result<Option<Row>, Cause> {
+        rows.split(self.separator, !rows.text().starts_with(b"#"))?;
+        let [op, id, bytes, stream] = self.places.map(|place| rows.cell(place));
+        let op_letter = match op {
+            [letter] => letter.to_ascii_lowercase(),
+            _ => 0,
+        };
+        // A `#` may also start another column of a real row.
+        let is_comment =
+            |cell: &[u8]| cell.starts_with(b"#") && (self.places[0] == 0 || op_letter == 0);
+        if rows
+            .cells()
+            .find(|it| !it.is_empty())
+            .is_none_or(is_comment)
+        {
+            return Ok(None);
+        }
+
+        let is_short = rows.width() < self.width;
+        if is_short && !self.has_short_rows && !rows.is_ended() {
+            return Err(Cause::CutOff);
+        }
+        self.has_short_rows |= is_short;
+        let [ids, sizes, streams] = &mut self.numbers;
+        let (row, unused): (_, &[&[u8]]) = match op_letter {
+            b'a' => {
+                let (id, bytes) = (ids.read(id)?, sizes.read(bytes)?);
+                let stream = streams.read(stream)?;
+                (Row::Allocate { id, bytes, stream }, &[])
+            }
+            b'f' => (Row::Free { id: ids.read(id)? }, &[bytes, stream]),
+            b'u' => {
+                let (id, stream) = (ids.read(id)?, streams.read(stream)?);
+                (Row::Use { id, stream }, &[bytes])
+            }
+            b'b' => {
+                let stream = streams.read(stream)?;
+                (Row::Busy { stream }, &[id, bytes])
+            }
+            b's' => {
+                let stream = streams.read(stream)?;
+                (Row::Idle { stream }, &[id, bytes])
+            }
+            _ if op.is_empty() => return Err(Cause::MissingCell("op")),
+            _ => return Err(Cause::UnknownOp(op.into())),
+        };
+        // A number with bare commas in it pushes text into cells that would not be read.
+        let mut unread = rows.cells().skip(self.width).chain(unused.iter().copied());
+        if rows.width() > self.width && unread.any(|cell| !cell.is_empty()) {
+            return Err(Cause::ExtraCells(rows.width(), self.width));
+        }
+        Ok(Some(row))
+    }
+}

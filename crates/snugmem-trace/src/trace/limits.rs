@@ -1,0 +1,49 @@
+//! How large a file may be. Within these, reading takes linear time and memory.
+
+use super::Cause;
+use crate::show;
+
+/// The most bytes in a file, and the most that it may unpack to.
+pub(super) const BYTES: u64 = 8 << 30;
+/// How many times its own size a file may unpack to, once it is past [`BYTES_AT_ANY_RATIO`].
+pub(super) const RATIO: u64 = 500;
+pub(super) const BYTES_AT_ANY_RATIO: u64 = 256 << 20;
+/// The most events in a trace, and the most items in one list of a snapshot.
+pub(super) const EVENTS: usize = 50_000_000;
+/// The most bytes in one row of a trace.
+pub(super) const ROW_BYTES: usize = 1 << 20;
+/// How deep a snapshot's lists and dicts may be inside each other. PyTorch's go 9 deep.
+pub(super) const NESTING: u8 = 64;
+/// The most numbers, strings, lists and dicts in a snapshot. An event has about 8.
+pub(super) const OBJECTS: usize = 500_000_000;
+/// The most keys in a dict that is read. An event has about 8.
+pub(super) const KEYS: usize = 256;
+
+/// A limit that a file has passed.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub(super) enum Limit {
+    #[error("the file is larger than the limit of {}", show::size(BYTES))]
+    FileSize,
+    #[error("the file unpacks to more than the limit of {}", show::size(BYTES))]
+    UnpackedSize,
+    #[error("the file unpacks to more than the limit of {RATIO} times its size")]
+    Ratio,
+    #[error("the file has more than the limit of {}", show::count(EVENTS as u64, "event"))]
+    Events,
+    #[error("the line is longer than {ROW_BYTES} bytes, so this is not a CSV trace")]
+    RowSize,
+    #[error("the pickle is nested deeper than the limit of {NESTING} levels")]
+    Nesting,
+    #[error("the pickle has more than the limit of {}", show::count(OBJECTS as u64, "object"))]
+    Objects,
+    #[error("a dict in the pickle has more than the limit of {KEYS} keys")]
+    Keys,
+}
+
+impl Limit {
+    /// Fails with this limit if it `is_passed`.
+    #[inline]
+    pub(super) fn refuse_if(self, is_passed: bool) -> Result<(), Cause> {
+        if is_passed { Err(self.into()) } else { Ok(()) }
+    }
+}

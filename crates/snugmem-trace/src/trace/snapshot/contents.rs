@@ -1,0 +1,196 @@
+//! Takes one GPU's blocks and events out of a snapshot, whichever version wrote it.
+
+use super::record::{Field, fields};
+use super::stacks::Stacks;
+use super::{Snapshot, gpus};
+use crate::Progress;
+use crate::trace::Cause;
+use crate::trace::pickle::{Object, Pickle, Value};
+use crate::trace::recording::{Line, Origin, Refusal};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Block {
+    pub(super) address: u64,
+    /// As requested.
+    pub(super) bytes: u64,
+    pub(super) stream: u64,
+    pub(super) origin: Origin,
+}
+
+/// What an event of the history does.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Action {
+    Allocate(Block),
+    /// The program drops the block, which a stream may still use.
+    RequestFree(Block),
+    Free(Block),
+    /// The allocator takes bytes from the device.
+    Grow(u64),
+    Shrink(u64),
+    Nothing,
+}
+
+/// One GPU's part of a snapshot.
+#[derive(Debug, Default)]
+pub(super) struct Contents {
+    /// The blocks that are live at the end.
+    pub(super) blocks: Vec<Block>,
+    pub(super) private_bytes: u64,
+    pub(super) history: Vec<Action>,
+    /// For each event that has one, its time in microseconds.
+    pub(super) times: Vec<Option<u64>>,
+    pub(super) refusals: Vec<Refusal>,
+    pub(super) lines: Vec<Line>,
+}
+
+impl Contents {
+    pub(super) fn read(
+        snapshot: &Snapshot<'_>,
+        gpu: u32,
+        progress: &Progress,
+    ) -> Result<Self, Cause> {
+        let mut walk = Walk {
+            pickle: snapshot.pickle,
+            stacks: Stacks::new(snapshot.pickle),
+            blocks_seen: 0,
+            contents: Self::default(),
+        };
+        for &segment in snapshot.segments {
+            walk.segment(segment, gpu)?;
+        }
+        let events = snapshot.history(gpu as usize)?;
+        for (index, &event) in events.iter().enumerate() {
+            progress.count("reading stacks", index, events.len());
+            let action = walk.event(event, index as u64 + 1)?;
+            walk.contents.history.push(action);
+        }
+        walk.contents.lines = walk.stacks.into_lines();
+        Ok(walk.contents)
+    }
+}
+
+struct Walk<'a> {
+    pickle: &'a Pickle,
+    stacks: Stacks<'a>,
+    blocks_seen: usize,
+    contents: Contents,
+}
+
+impl Walk<'_> {
+    fn segment(&mut self, segment: Object, gpu: u32) -> Result<(), Cause> {
+        let keys = [
+            "device",
+            "address",
+            "total_size",
+            "stream",
+            "segment_pool_id",
+            "blocks",
+        ];
+        let [device, address, bytes, stream, pool, blocks] =
+            fields(self.pickle, segment, "a segment", keys)?;
+        if gpus::index(device)? != gpu {
+            return Ok(());
+        }
+        if self.is_private(pool) {
+            let private = &mut self.contents.private_bytes;
+            *private = private.saturating_add(bytes.number()?);
+        }
+        let blocks = blocks.list()?;
+        self.blocks_seen += blocks.len();
+        if self.blocks_seen > self.pickle.item_count() {
+            return Err(Cause::BadSnapshot("its segments share their blocks"));
+        }
+        let (mut address, stream) = (address.pointer()?, stream.pointer().unwrap_or(0));
+        for &block in blocks {
+            address = self.block(block, address, stream)?;
+        }
+        Ok(())
+    }
+
+    /// The default pool's id is `(0, 0)`.
+    fn is_private(&self, pool: Field<'_>) -> bool {
+        let is_set = |&part| matches!(self.pickle.value(part), Value::Integer(1..));
+        pool.list().is_ok_and(|id| id.iter().take(2).any(is_set))
+    }
+
+    /// Reads a block that follows another's end at `follows`, and gives its own end.
+    fn block(&mut self, block: Object, follows: u64, stream: u64) -> Result<u64, Cause> {
+        let keys = [
+            "address",
+            "size",
+            "requested_size",
+            "state",
+            "frames",
+            "history",
+        ];
+        let [address, size, requested, state, mut frames, history] =
+            fields(self.pickle, block, "a block", keys)?;
+        let (address, size) = (address.pointer().unwrap_or(follows), size.number()?);
+        let state = state.text()?;
+        if state.starts_with(b"active") {
+            let mut bytes = size;
+            // Up to version 2.0, the stack and the unrounded size are one level further in.
+            if let [entry, ..] = *history.list_or_empty()? {
+                let keys = ["real_size", "frames"];
+                let [real_size, inner] = fields(self.pickle, entry, "a block's history", keys)?;
+                (bytes, frames) = (real_size.number_or(size)?, inner);
+            }
+            self.contents.blocks.push(Block {
+                address,
+                bytes: requested.number_or(bytes)?,
+                stream,
+                origin: Origin {
+                    stack: self.stacks.read(frames)?,
+                    ends_pending: state.ends_with(b"_free"),
+                },
+            });
+        }
+        Ok(address.wrapping_add(size))
+    }
+
+    fn event(&mut self, event: Object, number: u64) -> Result<Action, Cause> {
+        let keys = [
+            "action",
+            "addr",
+            "size",
+            "stream",
+            "time_us",
+            "frames",
+            "device_free",
+        ];
+        let [action, address, bytes, stream, time, frames, device_free] =
+            fields(self.pickle, event, "an event", keys)?;
+        self.contents.times.push(time.number().ok());
+        let stream = stream.pointer().unwrap_or(0);
+        let block = |stack| -> Result<Block, Cause> {
+            Ok(Block {
+                address: address.pointer()?,
+                bytes: bytes.number()?,
+                stream,
+                origin: Origin {
+                    stack,
+                    ends_pending: false,
+                },
+            })
+        };
+        // The stack of a free may be where the block was dropped, so it is not read.
+        Ok(match action.text()? {
+            b"alloc" => Action::Allocate(block(self.stacks.read(frames)?)?),
+            b"free_requested" => Action::RequestFree(block(None)?),
+            b"free_completed" | b"free" => Action::Free(block(None)?),
+            b"segment_alloc" | b"segment_map" => Action::Grow(bytes.number()?),
+            b"segment_free" | b"segment_unmap" => Action::Shrink(bytes.number()?),
+            b"oom" => {
+                self.contents.refusals.push(Refusal {
+                    event: number,
+                    bytes: bytes.number()?,
+                    stream,
+                    device_free_bytes: device_free.number_or(0)?,
+                    stack: self.stacks.read(frames)?,
+                });
+                Action::Nothing
+            }
+            _ => Action::Nothing,
+        })
+    }
+}

@@ -1,0 +1,77 @@
+//! PyTorch's memory snapshots: the state at the end, and the last events that led to it.
+//!
+//! `gpus` chooses a GPU, `contents` takes that GPU's blocks and events out of the pickle, and
+//! `rewind` makes a trace of them.
+
+mod code;
+mod contents;
+mod gpus;
+mod record;
+mod rewind;
+mod stacks;
+
+use super::pickle::{Object, Pickle, Value};
+use super::{Cause, Trace};
+use crate::Progress;
+use contents::Contents;
+use record::fields;
+
+const NO_SNAPSHOT: Cause = Cause::OtherFile("a pickle of something else, with no `segments`");
+
+pub(super) fn read(
+    name: &str,
+    (pickle, root): (Pickle, Object),
+    gpu: Option<u32>,
+    progress: &Progress,
+) -> Result<Trace, Cause> {
+    let snapshot = Snapshot::find(&pickle, root)?;
+    let gpus = gpus::list(&snapshot)?;
+    let gpu = gpus::choose(&gpus, gpu)?;
+    let contents = Contents::read(&snapshot, gpu, progress)?;
+    drop(pickle);
+    rewind::into_trace(name, contents, gpu, gpus)
+}
+
+/// The two parts of a snapshot.
+struct Snapshot<'a> {
+    pickle: &'a Pickle,
+    /// What every GPU held at the end.
+    segments: &'a [Object],
+    /// A list of events for each GPU.
+    histories: &'a [Object],
+}
+
+impl<'a> Snapshot<'a> {
+    fn find(pickle: &'a Pickle, root: Object) -> Result<Self, Cause> {
+        let has_blocks = |&segment| {
+            fields(pickle, segment, "a segment", ["blocks"]).is_ok_and(|[it]| it.object.is_some())
+        };
+        let (segments, histories) = match pickle.value(root) {
+            // Old versions, and `torch.cuda.memory_snapshot`, give the segments alone.
+            Value::List(segments) if segments.first().is_none_or(has_blocks) => (segments, &[][..]),
+            _ => match fields(pickle, root, "the snapshot", ["segments", "device_traces"]) {
+                Ok([segments, histories]) if segments.object.is_some() => {
+                    (segments.list()?, histories.list_or_empty()?)
+                }
+                _ => return Err(NO_SNAPSHOT),
+            },
+        };
+        Ok(Self {
+            pickle,
+            segments,
+            histories,
+        })
+    }
+
+    fn history(&self, gpu: usize) -> Result<&'a [Object], Cause> {
+        match self.histories.get(gpu).map(|&it| self.pickle.value(it)) {
+            Some(Value::List(events)) => Ok(events),
+            None => Ok(&[]),
+            Some(_) => Err(Cause::BadField(
+                "the snapshot",
+                "device_traces",
+                "a list for each GPU",
+            )),
+        }
+    }
+}

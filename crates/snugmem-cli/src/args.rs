@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser};
+use clap::{Args, Parser, ValueHint};
+use clap_complete::Shell;
 use snugmem_trace::{Device, PoolKind};
 
 use crate::size;
@@ -15,17 +16,53 @@ const EXIT_STATUS: &str = "Exit status: 0 done; 1 out of memory, a device fault 
 #[derive(Debug, Parser)]
 #[command(name = "snugmem", version, after_help = EXIT_STATUS)]
 pub(crate) enum Command {
-    /// Replay an allocation trace, and report the memory that it held
+    /// Say where a job's memory went, and whether it would have fitted
+    #[command(
+        after_help = "Exit status: 0 done, whatever the verdict; 1 the output cannot be \
+                            written; 2 bad input or usage."
+    )]
+    Explain(ExplainArgs),
+    /// Replay a trace or a snapshot, and report the memory that it held
     #[command(after_help = EXIT_STATUS)]
     Replay(ReplayArgs),
     /// List the devices, and say which are usable here
     Devices,
+    /// Print a script that completes this command in a shell
+    Completions {
+        /// The shell that will read the script
+        shell: Shell,
+    },
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Input {
+    /// A PyTorch memory snapshot, or a CSV trace with the header op,id,bytes,stream; plain or gzipped
+    #[arg(value_name = "TRACE_OR_SNAPSHOT", value_hint = ValueHint::FilePath)]
+    pub(crate) path: PathBuf,
+
+    /// The GPU to read from a snapshot [default: the one with the most events]
+    #[arg(long, value_name = "N")]
+    pub(crate) gpu: Option<u32>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct ExplainArgs {
+    #[command(flatten)]
+    pub(crate) input: Input,
+
+    /// Also write one web page with a chart and a table, which needs no network
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub(crate) html: Option<PathBuf>,
+
+    /// Print one JSON object in place of the text
+    #[arg(long)]
+    pub(crate) json: bool,
 }
 
 #[derive(Debug, Args)]
 pub(crate) struct ReplayArgs {
-    /// A CSV file with the header op,id,bytes,stream, plain or gzipped
-    pub(crate) trace: PathBuf,
+    #[command(flatten)]
+    pub(crate) input: Input,
 
     /// Where the memory comes from; sim is a simulated GPU
     #[arg(long, default_value_t, value_parser = one_of(Device::ALL, Device::name))]

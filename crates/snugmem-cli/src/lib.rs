@@ -3,16 +3,19 @@
 #![forbid(unsafe_code)]
 
 mod args;
+mod bar;
+mod explain;
 mod size;
 mod text;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::PathBuf;
 
 use clap::{CommandFactory, FromArgMatches};
-use snugmem_trace::{Replay, ReplayError, Trace, TraceError};
+use snugmem_trace::{ExplainError, Progress, Reader, Replay, ReplayError, Trace, TraceError};
 
-use args::{Command, ReplayArgs};
+use args::{Command, Input, ReplayArgs};
 pub use size::{SizeError, parse as parse_size, show as show_size};
 
 #[derive(Debug, thiserror::Error)]
@@ -21,6 +24,12 @@ enum Error {
     BadTrace(#[from] TraceError),
     #[error(transparent)]
     Replay(#[from] ReplayError),
+    #[error(transparent)]
+    Explain(#[from] ExplainError),
+    #[error("cannot write the page {0:?}: {1}")]
+    Page(PathBuf, io::Error),
+    #[error("the page would replace {0:?}, which is the input: choose another name")]
+    PageOverInput(PathBuf),
     #[error("cannot write the output: {0}")]
     Output(#[from] io::Error),
 }
@@ -36,12 +45,12 @@ pub fn run(
     let listed = callers_own
         .iter()
         .map(|&(name, about)| clap::Command::new(name).about(about));
-    let parsed = Command::command()
-        .subcommands(listed)
-        .try_get_matches_from(args)
+    let mut grammar = Command::command().subcommands(listed);
+    let parsed = grammar
+        .try_get_matches_from_mut(args)
         .and_then(|matches| Command::from_arg_matches(&matches));
     match parsed {
-        Ok(command) => execute(command),
+        Ok(command) => execute(command, grammar),
         Err(error) => {
             // Help and the version arrive here too. A closed pipe is no reason to fail them.
             let _ = error.print();
@@ -50,8 +59,10 @@ pub fn run(
     }
 }
 
-fn execute(command: Command) -> u8 {
+fn execute(command: Command, grammar: clap::Command) -> u8 {
     let outcome = match command {
+        Command::Explain(args) => explain::run(&args),
+        Command::Completions { shell } => completions(shell, grammar),
         Command::Replay(args) => replay(args),
         Command::Devices => text::devices(&mut io::stdout()).map_err(Error::from),
     };
@@ -63,15 +74,29 @@ fn execute(command: Command) -> u8 {
             let _ = writeln!(io::stderr(), "error: {error}");
             match error {
                 Error::Replay(error) if error.is_bad_usage() => 2,
-                Error::Replay(_) | Error::Output(_) => 1,
-                Error::BadTrace(_) => 2,
+                Error::Replay(_) | Error::Page(..) | Error::Output(_) => 1,
+                Error::BadTrace(_) | Error::Explain(_) | Error::PageOverInput(_) => 2,
             }
         }
     }
 }
 
+fn completions(shell: clap_complete::Shell, mut grammar: clap::Command) -> Result<(), Error> {
+    // The generator panics if its output fails, as a closed pipe does.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut grammar, "snugmem", &mut script);
+    Ok(io::stdout().write_all(&script)?)
+}
+
+fn read(input: &Input, progress: &Progress) -> Result<Trace, TraceError> {
+    let mut reader = Reader::new().progress(progress.clone());
+    if let Some(index) = input.gpu {
+        reader = reader.gpu(index);
+    }
+    reader.open(&input.path)
+}
+
 fn replay(args: ReplayArgs) -> Result<(), Error> {
-    let trace = Trace::open(&args.trace)?;
     let mut replay = Replay::new()
         .device(args.device)
         .relocation(!args.no_relocation)
@@ -87,7 +112,10 @@ fn replay(args: ReplayArgs) -> Result<(), Error> {
     if let Some(bytes) = args.limit {
         replay = replay.limit(bytes);
     }
-    let report = replay.run(&trace)?;
+    let (report, trace) = bar::during(|progress| -> Result<_, Error> {
+        let trace = read(&args.input, &progress)?;
+        Ok((replay.progress(progress).run(&trace)?, trace))
+    })?;
 
     let mut out = io::stdout().lock();
     if args.json {
@@ -95,6 +123,7 @@ fn replay(args: ReplayArgs) -> Result<(), Error> {
         writeln!(out)?;
     } else {
         text::report(&mut out, &report)?;
+        text::recording(&mut out, &trace, args.input.gpu.is_some())?;
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Sizes as people type them and read them.
 
-const BINARY_UNITS: [&str; 5] = ["KiB", "MiB", "GiB", "TiB", "PiB"];
+pub use snugmem_trace::show_size as show;
 
 /// Digits after the point that can be worth a byte, with room to spare.
 const MOST_DECIMALS: usize = 18;
@@ -77,18 +77,6 @@ fn unit_bytes(unit: &str) -> Option<u128> {
     Some(base.pow("kmgtp".find(prefix)? as u32 + 1))
 }
 
-/// Writes a size in the largest binary unit that it fills.
-pub fn show(bytes: u64) -> String {
-    let power = (bytes.max(1).ilog(1024) as usize).min(BINARY_UNITS.len());
-    match power.checked_sub(1) {
-        None => format!("{bytes} B"),
-        Some(index) => {
-            let amount = bytes as f64 / (1u64 << (10 * power)) as f64;
-            format!("{amount:.2} {}", BINARY_UNITS[index])
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -133,14 +121,5 @@ mod tests {
         ] {
             assert_eq!(parse(text), Err(error), "{text}");
         }
-    }
-
-    #[test]
-    fn shows_the_largest_unit() {
-        let shown = [0, 1023, 1024, 3 << 29, u64::MAX].map(show);
-        assert_eq!(
-            shown,
-            ["0 B", "1023 B", "1.00 KiB", "1.50 GiB", "16384.00 PiB"]
-        );
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use snugmem_trace::{Device, Report};
+use snugmem_trace::{Device, Report, Trace};
 
 use crate::size;
 
@@ -90,6 +90,24 @@ pub(crate) fn report(out: &mut impl Write, report: &Report) -> io::Result<()> {
     Ok(())
 }
 
+/// What a snapshot adds to the report of its replay.
+pub(crate) fn recording(out: &mut impl Write, trace: &Trace, is_chosen: bool) -> io::Result<()> {
+    let (Some(gpu), Some(held)) = (trace.gpu(), trace.recorded_peak_held_bytes()) else {
+        return Ok(());
+    };
+    let held = size::show(held);
+    writeln!(out, "\nIn the snapshot, PyTorch held {held} on GPU {gpu}.")?;
+    let gpus = Vec::from_iter(trace.gpus().map(|gpu| gpu.to_string()));
+    if gpus.len() > 1 && !is_chosen {
+        let gpus = gpus.join(", ");
+        writeln!(
+            out,
+            "That is the busiest of GPUs {gpus}. --gpu N chooses another."
+        )?;
+    }
+    Ok(())
+}
+
 pub(crate) fn devices(out: &mut impl Write) -> io::Result<()> {
     writeln!(out, "device  usable  details")?;
     for device in Device::ALL {
@@ -99,7 +117,8 @@ pub(crate) fn devices(out: &mut impl Write) -> io::Result<()> {
                 let memory = match (total, info.available_bytes.map(size::show)) {
                     (Some(total), Some(free)) => format!("{total}, of which {free} is free"),
                     (Some(total), None) => total,
-                    (None, _) => "any size, set with --limit".to_owned(),
+                    (None, _) if *device == Device::Sim => "any size, set with --limit".to_owned(),
+                    (None, _) => "it does not report its size".to_owned(),
                 };
                 writeln!(out, "{device:<7} yes     {}: {memory}", info.description)?;
             }

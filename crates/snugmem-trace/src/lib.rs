@@ -1,4 +1,5 @@
-//! Reads allocation traces and replays them on snugmem's pools.
+//! Reads allocation traces and PyTorch's memory snapshots into a [`Trace`]. [`Replay`] runs one on
+//! snugmem's pools, and [`Explain`] says where its memory went.
 //!
 //! ```
 //! use snugmem_trace::{Replay, Trace};
@@ -10,11 +11,13 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod explain;
 mod progress;
 mod replay;
 mod show;
 mod trace;
 
+pub use explain::{Explain, ExplainError, Explanation};
 pub use progress::Progress;
 pub use replay::{Device, DeviceInfo, PoolKind, Replay, ReplayError, Report};
 pub use show::size as show_size;

@@ -1,0 +1,64 @@
+//! An explanation as one web page.
+//!
+//! All that comes from the file goes into one JSON element, and the script shows it only as text.
+
+use std::io::{self, Write};
+
+use serde::Serialize;
+
+use super::timeline::Timeline;
+use super::wording::{self, Figure, Row, Section};
+use super::{Explanation, Moment};
+
+// With the timeline's limit and that on names, these keep any page under 5 MB.
+const MOST_SOURCES: usize = 150;
+const MOST_FINDINGS: usize = 50;
+const MOST_MARKS: usize = 1000;
+
+const TEMPLATE: &str = include_str!("page.html");
+const STYLE: &str = include_str!("page.css");
+const SCRIPT: &str = concat!(
+    include_str!("format.js"),
+    include_str!("chart.js"),
+    include_str!("page.js")
+);
+
+#[derive(Serialize)]
+struct Data<'a> {
+    subject: String,
+    verdict: &'a str,
+    figures: Vec<Figure>,
+    events: u64,
+    peak: Moment,
+    peak_live_bytes: u64,
+    /// The events that ran out of memory.
+    refusals: Vec<u64>,
+    rows: Vec<Row>,
+    rest: Option<Row>,
+    sections: Vec<Section>,
+    timeline: &'a Timeline,
+}
+
+pub(super) fn write(it: &Explanation, mut out: impl Write) -> io::Result<()> {
+    let (rows, rest) = wording::rows(it, MOST_SOURCES);
+    let refusals = it.out_of_memory.iter().rev().take(MOST_MARKS);
+    let data = serde_json::to_string(&Data {
+        subject: wording::subject(it),
+        verdict: &it.verdict,
+        figures: wording::figures(it),
+        events: it.events,
+        peak: it.peak,
+        peak_live_bytes: it.peak_live_bytes,
+        refusals: refusals.map(|refusal| refusal.at.event).collect(),
+        rows,
+        rest,
+        sections: wording::sections(it, MOST_FINDINGS),
+        timeline: &it.timeline,
+    })?;
+    // With no `<`, nothing can end the element. The data goes in last, so it is never searched.
+    let page = TEMPLATE
+        .replace("/*style*/", STYLE)
+        .replace("/*script*/", SCRIPT)
+        .replace("/*data*/", &data.replace('<', "\\u003c"));
+    out.write_all(page.as_bytes())
+}

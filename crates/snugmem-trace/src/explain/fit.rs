@@ -4,6 +4,8 @@ use crate::{Progress, Replay, ReplayError, Trace};
 
 /// A device gives memory in these.
 const GRANULE: u64 = 2 << 20;
+/// More than a pool has addresses for. A failure on such a device is not for want of memory.
+const MOST_GRANULES: u64 = (1 << 50) / GRANULE;
 /// The search stops within this fraction of the live peak.
 const PRECISION: u64 = 1000;
 
@@ -23,7 +25,7 @@ pub(super) fn smallest_device(
         let replay = Replay::new().progress(progress.clone());
         match replay.limit(granules * GRANULE).run(trace) {
             Ok(_) => Ok(true),
-            Err(error) if error.is_out_of_memory() => Ok(false),
+            Err(error) if error.is_out_of_memory() && granules < MOST_GRANULES => Ok(false),
             Err(error) => Err(error),
         }
     };
@@ -43,12 +45,6 @@ pub(super) fn smallest_device(
         }
         if enough < hoped || fits(hoped)? {
             return Ok(enough * GRANULE);
-        }
-        if hoped * GRANULE > 4 * held_bytes.max(super::MOST_LIVE_BYTES) {
-            return Replay::new()
-                .limit(hoped * GRANULE)
-                .run(trace)
-                .map(|_| hoped * GRANULE);
         }
         (too_small, hoped, margin) = (hoped, hoped + margin, 2 * margin);
     }

@@ -1,7 +1,7 @@
 //! Where a job's memory went, and whether it would have fitted.
 //!
-//! `peak`, `fit`, `refusals`, `growth` and `timeline` each answer one question, the last three with
-//! the help of `model`. `wording` puts the answers into sentences, which `text` and `page` lay out.
+//! `peak`, `fit`, `refusals`, `growth` and `timeline` each answer one question about a `job`.
+//! `wording` puts the answers into sentences, which `text` and `page` lay out.
 
 #![forbid(unsafe_code)]
 

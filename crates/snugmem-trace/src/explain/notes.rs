@@ -3,7 +3,7 @@
 use super::Explanation;
 use super::job::Job;
 use crate::show::{count, size};
-use crate::trace::recording::Recording;
+use crate::trace::recording::{GpuSummary, Recording};
 
 const RECORD: &str = "torch.cuda.memory._record_memory_history()";
 /// The most other GPUs that are named.
@@ -35,7 +35,7 @@ pub(super) fn of(it: &Explanation, job: &Job<'_>) -> Vec<String> {
 fn other_gpus(it: &Explanation) -> Option<String> {
     let gpu = it.gpu?;
     let (this, others): (Vec<_>, Vec<_>) = it.gpus.iter().partition(|it| it.gpu == gpu);
-    let rank = |it: &&crate::trace::recording::GpuSummary| (it.events, it.held_bytes);
+    let rank = |it: &&GpuSummary| it.busyness();
     let is_busiest = this.iter().map(rank).max() >= Some(others.iter().map(rank).max()?);
     let others = Vec::from_iter(others.iter().take(MOST_GPUS).map(|it| {
         let (events, held) = (count(it.events, "event"), size(it.held_bytes));

@@ -73,19 +73,24 @@ fn comparison(it: &Explanation, job: &Job<'_>) -> String {
              held {theirs} for {live} live. snugmem holds {ours} for the same blocks, {outlook}."
         );
     }
+    // What PyTorch held by the start may have been for a peak that the history has lost.
+    let (bound, doubt) = match recording.held_at(0) > held / 2 {
+        true => (
+            "up to ",
+            " The history starts late, so an earlier peak may need more.",
+        ),
+        false => ("", ""),
+    };
     if !helps {
         return format!(
             "snugmem would not help: PyTorch held {theirs} for {live} live at the peak, and \
-             snugmem holds {ours}. The job {fits}. To need less, it must keep less alive."
+             snugmem holds {ours}. To need less, the job must keep less alive. The recorded work \
+             {fits}.{doubt}"
         );
     }
-    let doubt = match recording.held_at(0) == held {
-        true => " PyTorch held all that before the history starts, perhaps for a higher peak.",
-        false => "",
-    };
     format!(
-        "snugmem would save {} ({:.0}%). PyTorch held {theirs} for {live} live at the peak, so \
-         {waste} was waste. With snugmem the same work {fits}.{doubt}",
+        "snugmem would save {bound}{} ({:.0}%). PyTorch held {theirs} for {live} live at the \
+         peak, so {waste} was waste. With snugmem the same work {fits}.{doubt}",
         size(saved),
         percent(saved, held)
     )

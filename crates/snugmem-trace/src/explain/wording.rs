@@ -84,40 +84,42 @@ pub(super) fn subject(it: &Explanation) -> String {
 }
 
 pub(super) fn figures(it: &Explanation) -> Vec<Figure> {
-    let live = it.peak_live_bytes;
-    let held = |name, bytes: u64| {
-        let excess = bytes.saturating_sub(live);
-        let meaning = match live {
-            0 => "with nothing live".to_owned(),
-            _ => format!("{} over live ({:.1}%)", size(excess), percent(excess, live)),
-        };
-        let value = size(bytes);
-        Figure {
+    let mut figures = Vec::new();
+    let mut add = |name, value, meaning: &str| {
+        let meaning = meaning.to_owned();
+        figures.push(Figure {
             name,
             value,
             meaning,
-        }
+        });
     };
-    let peak = Figure {
-        name: "live peak",
-        value: size(live),
-        meaning: match it.events {
-            0 => "when the file was written".to_owned(),
-            _ => it.peak.to_string(),
-        },
+    let live = it.peak_live_bytes;
+    let over_live = |held: u64| match (live, held.saturating_sub(live)) {
+        (0, _) => "with nothing live".to_owned(),
+        (_, excess) => format!("{} over live ({:.1}%)", size(excess), percent(excess, live)),
     };
-    let smallest = Figure {
-        name: "smallest device",
-        value: size_at_least(it.smallest_device_bytes),
-        meaning: match it.out_of_memory.is_empty() {
-            true => "with snugmem, besides the driver's own memory".to_owned(),
-            false => "with snugmem, for the requests that were served".to_owned(),
-        },
+    match it.events {
+        0 => add("live", size(live), "when the file was written"),
+        _ => add("live peak", size(live), &it.peak.to_string()),
+    }
+    if let Some(held) = it.recorded_peak_held_bytes {
+        add("PyTorch held", size(held), &over_live(held));
+    }
+    let (held, smallest) = (it.peak_held_bytes, it.smallest_device_bytes);
+    add(
+        "snugmem holds",
+        size(held),
+        &format!("{}, with no limit", over_live(held)),
+    );
+    let needs = |it: &Judgement| it.snugmem_needs_bytes.unwrap_or(it.wanted_bytes());
+    let meaning = match it.out_of_memory.iter().map(needs).max() {
+        None => "with snugmem, besides the driver's own memory".to_owned(),
+        Some(needs) => format!(
+            "with snugmem; at least {} with what was refused",
+            size_at_least(needs.max(smallest))
+        ),
     };
-    let recorded = it.recorded_peak_held_bytes;
-    let mut figures = vec![peak];
-    figures.extend(recorded.map(|bytes| held("PyTorch held", bytes)));
-    figures.extend([held("snugmem holds", it.peak_held_bytes), smallest]);
+    add("smallest device", size_at_least(smallest), &meaning);
     figures
 }
 

@@ -49,6 +49,13 @@ pub(crate) struct GpuSummary {
     pub(crate) held_bytes: u64,
 }
 
+impl GpuSummary {
+    /// The busier GPU has more events, or as many and more memory.
+    pub(crate) fn busyness(&self) -> (u64, u64) {
+        (self.events, self.held_bytes)
+    }
+}
+
 /// A request for which the recorded allocator ran out of memory.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Refusal {

@@ -14,6 +14,23 @@ const NATIVE_ENDINGS: [&str; 13] = [
     "c", "cc", "cpp", "cxx", "cu", "cuh", "h", "hpp", "inc", "tcc", "S", "so", "dll",
 ];
 const RUNTIME_PACKAGES: [&str; 4] = ["torch", "functorch", "triton", "snugmem"];
+/// Libraries that models commonly call. These are known even in a path that has been made relative.
+const COMMON_LIBRARIES: [&str; 14] = [
+    "accelerate",
+    "deepspeed",
+    "diffusers",
+    "einops",
+    "einx",
+    "flash_attn",
+    "lightning",
+    "opt_einsum",
+    "peft",
+    "pytorch_lightning",
+    "timm",
+    "torchvision",
+    "transformers",
+    "xformers",
+];
 /// These tell a checkout of PyTorch from a user's folder that is called `torch`.
 const TORCH_MODULES: [&str; 11] = [
     "amp",
@@ -44,6 +61,7 @@ pub(super) fn owner(file: &str, line: u64) -> Option<Owner> {
     let is_installed = from_packages.next().is_some();
     Some(match inside {
         [package, _, ..] if RUNTIME_PACKAGES.contains(package) => Owner::Runtime,
+        [package, _, ..] if COMMON_LIBRARIES.contains(package) => Owner::Library,
         _ if is_installed => Owner::Library,
         _ if is_generated(&parts, name) || parts.windows(2).any(is_runtime) => Owner::Runtime,
         _ => Owner::User,
@@ -102,6 +120,7 @@ mod tests {
                 &[
                     "/envs/torch/lib/python3.12/site-packages/transformers/trainer.py",
                     "/usr/lib/python3/dist-packages/torchvision/models/resnet.py",
+                    "timm/layers/mlp.py",
                 ],
             ),
             (

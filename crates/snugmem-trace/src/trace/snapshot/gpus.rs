@@ -41,9 +41,9 @@ pub(super) fn list(snapshot: &Snapshot<'_>) -> Result<Vec<GpuSummary>, Cause> {
     Ok(gpus.into_iter().map(numbered).collect())
 }
 
-/// The GPU that was asked for, or else the one with the most events, or else the most memory.
+/// The GPU that was asked for, or else the first of the busiest.
 pub(super) fn choose(gpus: &[GpuSummary], wanted: Option<u32>) -> Result<u32, Cause> {
-    let rank = |it: &&GpuSummary| (it.events, it.held_bytes, Reverse(it.gpu));
+    let rank = |it: &&GpuSummary| (it.busyness(), Reverse(it.gpu));
     match wanted {
         None => Ok(gpus.iter().max_by_key(rank).map_or(0, |it| it.gpu)),
         Some(gpu) if gpus.iter().any(|it| it.gpu == gpu) => Ok(gpu),

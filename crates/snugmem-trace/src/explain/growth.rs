@@ -129,7 +129,7 @@ impl Account {
         let (end, is_line) = (job.sizes.len(), matches!(key, Some(Key::Line(_))));
         let leaves_blocks = |it: &Climb| {
             let goes_on = it.tail <= (it.span / 4).max(it.longest_gap * 3 / 2);
-            is_line && it.is_new && goes_on && it.longest_gap <= it.span * 2 / 3
+            is_line && it.is_new && goes_on && it.longest_gap <= 2 * it.span / it.steps
         };
         let is_steady = |it: &Climb| {
             let is_long = it.span >= (end - job.first_blocks) / 2;

@@ -3,6 +3,8 @@
 
 const MARGIN = { top: 22, right: 12, bottom: 26, left: 72 };
 const FEWEST_POINTS = 4;
+// The pointer reads this many pixels to each side, or a thin spike would be hard to hit.
+const REACH = 2;
 
 // Round values from `from` to `to`, at most about `most` of them.
 function ticks(from, to, most, leastStep) {
@@ -172,7 +174,8 @@ class Chart {
   }
 
   hover(x) {
-    const column = this.columns.findLast((it) => it.left <= x) ?? this.columns[0];
+    const under = (pixel) => this.columns.findLast((it) => it.left <= pixel) ?? this.columns[0];
+    const column = { first: under(x - REACH).first, last: under(x + REACH).last };
     const tooltip = byId("tooltip");
     const reading = ({ name, label, values }) =>
       html("div", { class: `key ${name}` }, `${label} `, html("b", {}, size(extreme(Math.max, values, column))));

@@ -121,7 +121,8 @@ impl Table {
         }
 
         let is_short = rows.width() < self.width;
-        if is_short && !self.has_short_rows && !rows.is_ended() {
+        let lacks_last_cell = b"aubs".contains(&op_letter) && stream.is_empty();
+        if !rows.is_ended() && (is_short && !self.has_short_rows || lacks_last_cell) {
             return Err(Cause::CutOff);
         }
         self.has_short_rows |= is_short;

@@ -10,8 +10,6 @@ use crate::trace::pickle::{Object, Pickle};
 use crate::trace::recording::{Line, LineId, Stack};
 
 const MOST_NAME_CHARS: usize = 200;
-/// A longer stack is remembered, so that sharing it among many events costs no more time.
-const SHORT_STACK: usize = 256;
 
 /// A frame of Python code.
 #[derive(Clone, Copy)]
@@ -26,7 +24,8 @@ pub(super) struct Stacks<'a> {
     frames: HashMap<Object, Option<Frame>>,
     /// Older versions write a frame afresh each time, so it is also known by what it says.
     by_content: HashMap<(&'a [u8], u64, &'a [u8]), Option<Frame>>,
-    long_stacks: HashMap<Option<Object>, Option<Stack>>,
+    /// Many events may share one list of frames.
+    stacks: HashMap<Option<Object>, Option<Stack>>,
     lines: Vec<Line>,
 }
 
@@ -36,7 +35,7 @@ impl<'a> Stacks<'a> {
             pickle,
             frames: HashMap::default(),
             by_content: HashMap::default(),
-            long_stacks: HashMap::default(),
+            stacks: HashMap::default(),
             lines: Vec::new(),
         }
     }
@@ -48,14 +47,14 @@ impl<'a> Stacks<'a> {
     /// Reads a list of frames, innermost first. One with no Python in it is no stack.
     pub(super) fn read(&mut self, field: Field<'_>) -> Result<Option<Stack>, Cause> {
         let frames = field.list_or_empty()?;
-        if frames.len() <= SHORT_STACK {
-            return self.reduce(frames);
+        if frames.is_empty() {
+            return Ok(None);
         }
-        if let Some(&known) = self.long_stacks.get(&field.object) {
+        if let Some(&known) = self.stacks.get(&field.object) {
             return Ok(known);
         }
         let stack = self.reduce(frames)?;
-        self.long_stacks.insert(field.object, stack);
+        self.stacks.insert(field.object, stack);
         Ok(stack)
     }
 

@@ -1,0 +1,189 @@
+//! The verdict, the sources at the peak, and the judgement of each out-of-memory event.
+
+use serde_json::json;
+use snugmem_trace::{Explain, Replay};
+
+use crate::job::{IN_A_MODEL, Job, pickle};
+use crate::{MIB, assert_says, explain, json, read};
+
+#[test]
+fn blocks_at_the_peak_are_grouped_by_the_users_own_line() {
+    let native = "??:0 CUDACachingAllocator.cpp:1200";
+    let library = "/env/site-packages/transformers/llama.py:70";
+    let mut job = Job::holding(64 * MIB);
+    job.scratch(999, "gone.py:1");
+    job.allocate(
+        400,
+        &format!("{native} {IN_A_MODEL} model.py:10 {IN_A_MODEL} train.py:5"),
+    );
+    job.allocate(
+        300,
+        &format!("{IN_A_MODEL} {library} model.py:10 eval.py:9"),
+    );
+    job.allocate(200, &format!("{IN_A_MODEL} {library} <frozen>:0"));
+    job.allocate(60, native);
+    let last = job.allocate(60, "");
+    job.free(last);
+    job.allocate(60, "later.py:1");
+
+    let found = json(&job.trace());
+    assert_eq!(
+        found["peak"],
+        json!({"event": 9, "line": null, "seconds": 0.008})
+    );
+    let in_library = |bytes| {
+        let file = "/env/site-packages/transformers/llama.py";
+        json!({"file": file, "line": 70, "function": "f", "bytes": bytes, "blocks": 1})
+    };
+    let through = [in_library(300)];
+    let expected = json!([
+        {"file": "model.py", "line": 10, "function": "f", "bytes": 700, "blocks": 2, "through": through},
+        in_library(200),
+        {"block_bytes": 60, "bytes": 120, "blocks": 2},
+    ]);
+    assert_eq!(found["sources"], expected);
+    assert_says(
+        explain(&job.trace()),
+        "700 B 68.6% 2 model.py:10 in f 300 B through /env/",
+    );
+}
+
+#[test]
+fn a_trace_has_its_peak_at_a_line() {
+    let trace = read(b"op,id,bytes,stream\n# note\na,0,8,0\na,1,8,0\nf,0,,\na,0,8,0\n");
+    assert_says(explain(&trace), "live peak 16 B at line 4");
+}
+
+#[test]
+fn names_from_the_file_cannot_steer_a_terminal() {
+    let mut job = Job::holding(MIB);
+    let frame =
+        json!({"filename": "\x1b[2Ja\n.py", "line": 1, "name": "\u{9b}\u{202e}".repeat(9000)});
+    job.allocate_from(8, json!([frame]));
+    let text = explain(&job.trace()).to_string();
+    assert_says(&text, r"\u{1b}[2Ja\n.py:1 in \u{9b}\u{202e}");
+    assert!(!text.contains(['\x1b', '\u{9b}', '\u{202e}']) && text.len() < 2000);
+}
+
+#[test]
+fn the_verdict_says_whether_snugmem_would_help() {
+    let verdict = |held| {
+        let mut job = Job::holding(held * MIB);
+        job.allocate(1000 * MIB, "");
+        explain(&job.trace()).verdict().to_owned()
+    };
+    assert!(verdict(2000).starts_with("snugmem would save 1000.00 MiB (50%)"));
+    assert!(verdict(1010).starts_with("snugmem would not help"));
+}
+
+#[test]
+fn the_smallest_device_fits_and_a_smaller_one_does_not() {
+    // Each survivor keeps a page, so the answer is well above the live peak.
+    let mut job = Job::holding(1000 * MIB);
+    let blocks = Vec::from_iter((0..400).map(|_| job.allocate(MIB, "")));
+    blocks.into_iter().step_by(2).for_each(|it| job.free(it));
+    job.allocate(300 * MIB, "");
+    let trace = job.trace();
+    let smallest = explain(&trace).smallest_device_bytes();
+    assert!(smallest > trace.peak_live_bytes() + 100 * MIB);
+    Replay::new().limit(smallest).run(&trace).unwrap();
+    let smaller = Replay::new().limit(smallest - 2 * MIB).run(&trace);
+    assert!(smaller.unwrap_err().is_out_of_memory());
+}
+
+#[test]
+fn each_out_of_memory_event_is_judged() {
+    let mut job = Job::holding(1000 * MIB);
+    job.allocate(400 * MIB, "");
+    let cases = [
+        (
+            700,
+            50,
+            "too_much_live",
+            json!(false),
+            "needed 1.07 GiB, and it could have only 1.03 GiB",
+        ),
+        (
+            620,
+            50,
+            "fragmentation",
+            json!(true),
+            "in pieces: PyTorch held 600.00 MiB unused",
+        ),
+        (
+            500,
+            9000,
+            "fragmentation",
+            json!(true),
+            "would have served it, within 900.00 MiB",
+        ),
+        (
+            800,
+            9000,
+            "cap",
+            json!(null),
+            "under any cap of 1.18 GiB or more",
+        ),
+        (
+            1 << 40,
+            0,
+            "too_much_live",
+            json!(false),
+            "would not have served it either",
+        ),
+    ];
+    for (bytes, free, ..) in &cases {
+        job.run_out(bytes * MIB, free * MIB, &format!("{IN_A_MODEL} train.py:7"));
+    }
+    let (found, text) = (json(&job.trace()), explain(&job.trace()).to_string());
+    for (index, (bytes, _, cause, serves, words)) in cases.into_iter().enumerate() {
+        let event = &found["out_of_memory"][index];
+        assert_eq!(event["requested_bytes"], bytes * MIB);
+        assert_eq!(event["source"]["file"], "train.py");
+        assert_eq!(
+            (&event["cause"], &event["snugmem_serves"]),
+            (&json!(cause), &serves)
+        );
+        assert_says(&text, words);
+    }
+    assert!(text.starts_with("This job ran out of memory 5 times"));
+    assert_eq!(found["peak_live_bytes"], 400 * MIB);
+}
+
+#[test]
+fn pieces_that_are_too_small_for_snugmem_too_are_not_promised() {
+    let mut job = Job::holding(400 * MIB);
+    let blocks = Vec::from_iter((0..400).map(|_| job.allocate(MIB, "")));
+    blocks.into_iter().step_by(2).for_each(|it| job.free(it));
+    job.run_out(100 * MIB, 0, "");
+    let verdict = explain(&job.trace()).verdict().to_owned();
+    assert_says(&verdict, "The memory was there, but in pieces");
+    assert_says(&verdict, "snugmem would not have served it either");
+}
+
+#[test]
+fn a_full_process_under_a_cap_had_too_much_live() {
+    let mut job = Job::holding(400 * MIB);
+    job.allocate(400 * MIB, "");
+    job.run_out(100 * MIB, 9000 * MIB, "");
+    assert_says(
+        explain(&job.trace()).verdict(),
+        "under a cap. Too much was live",
+    );
+}
+
+#[test]
+fn private_pools_are_owned_up_to() {
+    let mut snapshot = Job::holding(8 * MIB).snapshot();
+    snapshot["segments"][0]["segment_pool_id"] = json!([1, 0]);
+    assert_says(
+        explain(&read(&pickle(&snapshot))),
+        "8.00 MiB is held for CUDA graphs",
+    );
+}
+
+#[test]
+fn a_job_larger_than_any_device_is_refused() {
+    let trace = read(b"op,id,bytes,stream\na,0,18446744073709551615,0\na,1,5,0\n");
+    assert_says(Explain::new().run(&trace).unwrap_err(), "limit of 4.00 TiB");
+}

@@ -1,0 +1,151 @@
+//! Leaks are found, and what only looks like one is not.
+
+use serde_json::{Value, json};
+
+use crate::job::{IN_A_MODEL, Job};
+use crate::{MIB, assert_says, explain, json, read};
+
+/// A model's forward pass, which keeps an activation for each layer.
+fn forward(job: &mut Job, layers: usize) -> Vec<u64> {
+    let stack = |line| format!("model.py:{line} {IN_A_MODEL} train.py:10");
+    let layer = |_| {
+        job.scratch(2 * MIB, &stack(1));
+        job.allocate(MIB, &stack(2))
+    };
+    (0..layers).map(layer).collect()
+}
+
+/// Trains for `steps`, with weights, gradients and an optimizer's state, and calls `each` in each.
+fn train(steps: u64, mut each: impl FnMut(&mut Job, u64)) -> Job {
+    let mut job = Job::holding(1000 * MIB);
+    (0..12).for_each(|_| _ = job.allocate(MIB, "train.py:1"));
+    let mut gradients = Vec::new();
+    for step in 0..steps {
+        gradients.drain(..).for_each(|it| job.free(it));
+        for activation in forward(&mut job, 12) {
+            gradients.push(job.allocate(MIB, ""));
+            job.free(activation);
+        }
+        for _ in 0..if step == 0 { 12 } else { 0 } {
+            job.scratch(MIB, "torch/optim/optimizer.py:1 train.py:12");
+            job.allocate(MIB, "torch/optim/optimizer.py:1 train.py:12");
+        }
+        each(&mut job, step);
+    }
+    job
+}
+
+fn growth(job: &Job) -> Value {
+    json(&job.trace())["growth"].take()
+}
+
+fn leak(bytes: u64, blocks: u64, steps: u64) -> Value {
+    json!([{"file": "log.py", "line": 3, "function": "f", "bytes": bytes, "blocks": blocks, "steps": steps}])
+}
+
+#[test]
+fn a_line_that_keeps_a_block_each_step_is_found() {
+    for steps in [3, 5, 40] {
+        let job = train(steps, |job, _| _ = job.allocate(MIB, "log.py:3"));
+        assert_eq!(growth(&job), leak(steps * MIB, steps, steps));
+        assert_says(explain(&job.trace()).verdict(), "so far, from log.py:3");
+    }
+}
+
+#[test]
+fn a_leak_is_found_when_it_is_tiny_rare_late_or_among_scratch() {
+    let job = train(40, |job, step| {
+        job.scratch(100 * MIB, "log.py:3");
+        if step >= 20 && step % 4 == 0 {
+            job.allocate(4, "log.py:3");
+        }
+    });
+    assert_eq!(growth(&job), leak(20, 5, 5));
+    assert!(!explain(&job.trace()).verdict().contains("growing"));
+}
+
+#[test]
+fn a_leak_is_found_in_a_history_that_starts_late() {
+    let mut job = train(40, |job, _| _ = job.allocate(MIB, "log.py:3"));
+    job.events.drain(..job.events.len() / 2);
+    assert_eq!(growth(&job)[0]["file"], "log.py");
+}
+
+#[test]
+fn a_block_that_is_replaced_by_a_larger_one_each_step_is_found() {
+    let mut kept = None;
+    let job = train(10, |job, step| {
+        let old = kept.replace(job.allocate((step + 1) * MIB, "log.py:3"));
+        old.into_iter().for_each(|it| job.free(it));
+    });
+    assert_eq!(growth(&job), leak(10 * MIB, 1, 10));
+}
+
+#[test]
+fn with_no_stacks_a_leak_is_known_by_its_size_or_by_its_sum() {
+    let growth = |size: fn(u64) -> u64| {
+        let rows = (1..=20).map(|step| format!("a,0,7,0\na,{step},{},0\nf,0,,\n", size(step)));
+        let csv = format!("op,id,bytes,stream\n{}", String::from_iter(rows));
+        json(&read(csv.as_bytes()))["growth"].take()
+    };
+    let one_size = json!([{"block_bytes": 50, "bytes": 1000, "blocks": 20, "steps": 20}]);
+    assert_eq!(growth(|_| 50), one_size);
+    let many_sizes = json!([{"bytes": 21_000, "blocks": 20, "steps": 20}]);
+    assert_eq!(growth(|step| 100 * step), many_sizes);
+}
+
+#[test]
+fn weights_state_and_an_unfinished_step_are_no_leak() {
+    for steps in [0, 1, 2, 3, 20] {
+        let mut job = train(steps, |_, _| {});
+        assert_eq!(growth(&job), json!([]), "{steps}");
+        forward(&mut job, 24);
+        assert_eq!(growth(&job), json!([]), "{steps}");
+    }
+}
+
+#[test]
+fn a_cache_that_fills_up_and_a_bounded_queue_are_no_leak() {
+    let cache = train(20, |job, step| {
+        if step < 5 {
+            job.allocate(MIB, "log.py:3");
+        }
+    });
+    assert_eq!(growth(&cache), json!([]));
+
+    let mut kept = Vec::new();
+    let queue = train(40, |job, _| {
+        kept.push(job.allocate(MIB, "log.py:3"));
+        if kept.len() > 10 {
+            job.free(kept.remove(0));
+        }
+    });
+    assert_eq!(growth(&queue), json!([]));
+}
+
+#[test]
+fn blocks_that_wait_for_a_stream_are_no_leak() {
+    let job = train(20, |job, _| {
+        let block = job.allocate(MIB, "log.py:3");
+        job.request_free(block);
+    });
+    assert_eq!(growth(&job), json!([]));
+}
+
+#[test]
+fn blocks_that_come_and_go_at_random_are_no_leak() {
+    let (mut job, mut live, mut state) = (Job::holding(MIB), Vec::new(), 1u64);
+    let mut random = |below: u64| {
+        state = state
+            .wrapping_mul(6_364_136_223_846_793_005)
+            .wrapping_add(1);
+        (state >> 33) % below
+    };
+    for _ in 0..20_000 {
+        live.push(job.allocate(1 + random(1000), &format!("a.py:{}", 1 + random(50))));
+        if live.len() > 500 {
+            job.free(live.swap_remove(random(500) as usize));
+        }
+    }
+    assert_eq!(growth(&job), json!([]));
+}

@@ -78,8 +78,9 @@ impl Numbers {
                     None => return Err(Cause::AmbiguousNumber(self.name, cell.into())),
                 }
             }
-            (false, None) if is_rounded(cell) => {
-                return Err(Cause::RoundedNumber(self.name, cell.into()));
+            (false, None) if has_exponent(cell) => {
+                let rounded = || Cause::RoundedNumber(self.name, cell.into());
+                (every_digit(number).ok_or_else(rounded)?, false)
             }
             (false, None) => return Err(Cause::BadNumber(self.name, cell.into())),
         };
@@ -112,7 +113,19 @@ fn is_whole(text: &[u8]) -> bool {
     }
 }
 
-fn is_rounded(cell: &[u8]) -> bool {
+fn has_exponent(cell: &[u8]) -> bool {
     let text = String::from_utf8_lossy(cell).replace(',', ".");
     text.contains(['e', 'E']) && text.parse::<f64>().is_ok()
+}
+
+/// The digits of a number such as `1.0240E+03`, if they go down to its units and it is whole.
+fn every_digit(number: &[u8]) -> Option<&[u8]> {
+    let (digits, exponent) = str::from_utf8(number).ok()?.split_once(['e', 'E'])?;
+    let len = exponent.parse::<usize>().ok()?.checked_add(2)?;
+    match digits.as_bytes().split_at_checked(len)? {
+        (whole @ [b'0'..=b'9', b'.' | b',', ..], rest) => {
+            rest.iter().all(|&it| it == b'0').then_some(whole)
+        }
+        _ => None,
+    }
 }

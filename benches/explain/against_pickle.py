@@ -118,10 +118,14 @@ def main() -> None:
             if found["events"] < args.events or "file" not in found["sources"][0]:
                 sys.exit("the snapshot was not read in full")
 
-            loads = [[sys.executable, "-c", LOAD.format(it), snapshot] for it in ("", "gc.disable(); ")]
-            commands = [[*explain, "--html", page], *loads]
+            loads = [
+                [sys.executable, "-c", LOAD.format(it), snapshot] for it in ("", "gc.disable(); ")
+            ]
+            commands: list[list[Any]] = [[*explain, "--html", page], *loads]
             turns = [[measure(command) for command in commands] for _ in range(args.runs)]
-            ours, *theirs = ("{:.2f} s, {:.0f} MiB".format(*min(it)) for it in zip(*turns, strict=True))
+            ours, *theirs = (
+                "{:.2f} s, {:.0f} MiB".format(*min(it)) for it in zip(*turns, strict=True)
+            )
             file_mb, page_mb = (f"{path.stat().st_size / 1e6:.1f} MB" for path in (snapshot, page))
             print("|", " | ".join([str(depth), file_mb, ours, page_mb, *theirs]), "|", flush=True)
 

@@ -283,6 +283,13 @@ fn a_file_past_a_limit_is_refused_before_it_is_read_through() {
         .to_string();
     assert!(message.contains("the line is longer than"), "{message}");
 
+    let busy = |then: &str| {
+        let rows = (0..5000).map(|stream| format!("b,,,{stream}\n{then},,,{stream}\n"));
+        format!("op,id,bytes,stream\n{}", String::from_iter(rows))
+    };
+    assert_eq!(ops(busy("s")).len(), 10_000);
+    assert!(refusal(busy("b")).contains("line 8194: more than the limit of 4096 streams"));
+
     // A string of 2^63 bytes, which a reader passes over.
     let mut encoder = GzEncoder::new(Vec::new(), Compression::best());
     encoder.write_all(&vec![0; 1 << 20]).unwrap();

@@ -72,11 +72,13 @@ pub(super) fn find(job: &Job<'_>) -> Vec<Growth> {
 /// Counts steps, which no file marks.
 ///
 /// A new step can start only at an allocation that follows a free. One call of a model or an
-/// optimizer lies within one step, or each layer would count as a step.
+/// optimizer lies within one step, or each layer would count as a step. Where nothing is ever
+/// freed, each allocation that a line makes for itself is a step.
 struct Steps {
     count: usize,
     has_freed: bool,
     has_stacks: bool,
+    never_frees: bool,
     /// The call that the last allocation was in. The backward pass is a call from no line.
     call: Option<Option<LineId>>,
 }
@@ -88,17 +90,21 @@ impl Steps {
             count: 0,
             has_freed: false,
             has_stacks: blocks.any(|block| job.origin(block).stack.is_some()),
+            never_frees: job.trace.events().len() == job.sizes.len(),
             call: None,
         }
     }
 
     /// The step in which `block` is allocated.
     fn allocate(&mut self, job: &Job<'_>, block: usize) -> usize {
-        let call = match job.origin(block).stack {
+        let stack = job.origin(block).stack;
+        let call = match stack {
             Some(stack) => stack.caller.map(Some),
             None => self.has_stacks.then_some(None),
         };
-        if self.has_freed && (call.is_none() || call != self.call) {
+        let is_own = stack.is_some_and(|it| it.caller.or(it.through).is_none());
+        let is_new_call = call.is_none() || call != self.call;
+        if self.has_freed && is_new_call || self.never_frees && is_own {
             self.count += 1;
             self.has_freed = false;
         }

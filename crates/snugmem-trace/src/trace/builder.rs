@@ -2,7 +2,7 @@
 
 use std::collections::hash_map::Entry;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::limits::{self, Limit};
 use super::{Cause, Event, Op, Trace};
@@ -30,6 +30,7 @@ pub(super) struct Builder {
     /// Wide enough for any number of blocks of any size.
     live_bytes: u128,
     stream_indices: HashMap<u64, usize>,
+    busy: HashSet<usize>,
 }
 
 impl Builder {
@@ -50,12 +51,17 @@ impl Builder {
                 block: self.live.get(&id).ok_or(Cause::UnknownId(id))?.block,
                 stream: self.stream(stream),
             },
-            Row::Busy { stream } => Op::Busy {
-                stream: self.stream(stream),
-            },
-            Row::Idle { stream } => Op::Idle {
-                stream: self.stream(stream),
-            },
+            Row::Busy { stream } => {
+                let stream = self.stream(stream);
+                self.busy.insert(stream);
+                Limit::BusyStreams.refuse_if(self.busy.len() > limits::BUSY_STREAMS)?;
+                Op::Busy { stream }
+            }
+            Row::Idle { stream } => {
+                let stream = self.stream(stream);
+                self.busy.remove(&stream);
+                Op::Idle { stream }
+            }
         };
         self.trace.events.push(Event { op, line });
         Ok(())

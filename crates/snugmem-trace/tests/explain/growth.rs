@@ -18,7 +18,7 @@ fn forward(job: &mut Job, layers: usize) -> Vec<u64> {
 /// Trains for `steps`, with weights, gradients and an optimizer's state, and calls `each` in each.
 fn train(steps: u64, mut each: impl FnMut(&mut Job, u64)) -> Job {
     let mut job = Job::holding(1000 * MIB);
-    (0..12).for_each(|_| _ = job.allocate(MIB, "train.py:1"));
+    (0..12).for_each(|_| _ = job.allocate(MIB, "torch/nn/modules/linear.py:1 train.py:1"));
     let mut gradients = Vec::new();
     for step in 0..steps {
         gradients.drain(..).for_each(|it| job.free(it));
@@ -62,6 +62,13 @@ fn a_leak_is_found_when_it_is_tiny_rare_late_or_among_scratch() {
     });
     assert_eq!(growth(&job), leak(20, 5, 5));
     assert!(!explain(&job.trace()).verdict().contains("growing"));
+}
+
+#[test]
+fn a_loop_that_only_allocates_is_found() {
+    let mut job = Job::holding(100 * MIB);
+    (0..10).for_each(|_| _ = job.allocate(MIB, "log.py:3"));
+    assert_eq!(growth(&job), leak(10 * MIB, 10, 10));
 }
 
 #[test]

@@ -68,10 +68,15 @@ pub(super) fn owner(file: &str, line: u64) -> Option<Owner> {
     })
 }
 
-/// Whether a call into `file` runs a whole model or a whole optimizer.
-pub(super) fn runs_a_model(file: &str) -> bool {
+/// Whether a call into `file` builds, loads, runs or updates a model, which it does layer by layer.
+pub(super) fn works_on_a_model(file: &str) -> bool {
     let file = file.replace('\\', "/");
-    file.ends_with("torch/nn/modules/module.py") || file.ends_with("torch/optim/optimizer.py")
+    let parts = [
+        "torch/nn/modules/",
+        "torch/optim/",
+        "torch/serialization.py",
+    ];
+    parts.iter().any(|part| file.contains(part))
 }
 
 /// Whether two neighbours in a path lead into PyTorch or Python's own modules.

@@ -11,19 +11,22 @@ use crate::trace::recording::{Line, LineId, Stack};
 
 const MOST_NAME_CHARS: usize = 200;
 
+/// A frame's file, line and function.
+type Content<'a> = (&'a [u8], u64, &'a [u8]);
+
 /// A frame of Python code.
 #[derive(Clone, Copy)]
 struct Frame {
     line: LineId,
     owner: Owner,
-    runs_a_model: bool,
+    works_on_a_model: bool,
 }
 
 pub(super) struct Stacks<'a> {
     pickle: &'a Pickle,
     frames: HashMap<Object, Option<Frame>>,
     /// Older versions write a frame afresh each time, so it is also known by what it says.
-    by_content: HashMap<(&'a [u8], u64, &'a [u8]), Option<Frame>>,
+    by_content: HashMap<Content<'a>, Option<Frame>>,
     /// Many events may share one list of frames.
     stacks: HashMap<Option<Object>, Option<Stack>>,
     lines: Vec<Line>,
@@ -69,7 +72,7 @@ impl<'a> Stacks<'a> {
                 let inner = source.replace(frame);
                 through = inner.filter(|it| it.owner == Owner::Library);
             }
-            if frame.runs_a_model || seeks_caller {
+            if frame.works_on_a_model || seeks_caller {
                 caller = Some(frame.line);
                 seeks_caller = frame.owner == Owner::Runtime;
             }
@@ -108,7 +111,7 @@ impl<'a> Stacks<'a> {
             Some(Frame {
                 line: LineId(self.lines.len() as u32 - 1),
                 owner,
-                runs_a_model: code::runs_a_model(&file),
+                works_on_a_model: code::works_on_a_model(&file),
             })
         });
         self.frames.insert(object, frame);

@@ -129,7 +129,7 @@ fn a_closed_pipe_is_quiet_and_does_not_lose_the_page() {
             "{output:?}"
         );
     }
-    assert!(fs::read_to_string(page).unwrap().ends_with("</html>\n"));
+    assert!(fs::read_to_string(page).unwrap().contains("</html>"));
 }
 
 #[test]

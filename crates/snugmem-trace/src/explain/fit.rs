@@ -21,6 +21,8 @@ pub(super) fn smallest_device(
     if live == 0 {
         return Ok(0);
     }
+    let outer = progress.clone();
+    let progress = Progress::new(move |_, done, total| outer.report("trying a size", done, total));
     let fits = |granules: u64| {
         let replay = Replay::new().progress(progress.clone());
         match replay.limit(granules * GRANULE).run(trace) {

@@ -21,7 +21,8 @@ const OLD_PICKLE: &str = "a pickle of protocol 0 or 1 (write it again with Pytho
 const SIGNATURES: &[(&[u8], &str)] = &[
     // The number that `torch.save` wrote first, before it made zip files.
     (b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20", CHECKPOINT),
-    (b"GGUF", CHECKPOINT),
+    (b"GGUF\x02", CHECKPOINT),
+    (b"GGUF\x03", CHECKPOINT),
     (b"\x89HDF", "an HDF5 file, such as a model checkpoint"),
     (b"\x93NUMPY", "a NumPy array"),
     (b"\xd0\xcf\x11\xe0", WORKBOOK),
@@ -29,7 +30,7 @@ const SIGNATURES: &[(&[u8], &str)] = &[
     (b"\x28\xb5\x2f\xfd", ARCHIVE),
     (b"\xfd7zXZ", ARCHIVE),
     (b"7z\xbc\xaf", ARCHIVE),
-    (b"BZh", ARCHIVE),
+    (b"BZh9", ARCHIVE),
     (b"NVIDIA Tegra Profiler Report", PROFILE),
     (b"(dp0\n", OLD_PICKLE),
     (b"(lp0\n", OLD_PICKLE),

@@ -10,6 +10,8 @@ pub(super) const RATIO: u64 = 500;
 pub(super) const BYTES_AT_ANY_RATIO: u64 = 256 << 20;
 /// The most events in a trace, and the most items in one list of a snapshot.
 pub(super) const EVENTS: usize = 50_000_000;
+/// The most lines in a trace, with its comments and empty lines.
+pub(super) const LINES: u64 = 2 * EVENTS as u64;
 /// The most streams that are busy at once. A pool asks each of them whenever it grows.
 pub(super) const BUSY_STREAMS: usize = 4096;
 /// The most bytes in one row of a trace.
@@ -32,6 +34,8 @@ pub(super) enum Limit {
     Ratio,
     #[error("the file has more than the limit of {}", show::count(EVENTS as u64, "event"))]
     Events,
+    #[error("the file has more than the limit of {}", show::count(LINES, "line"))]
+    Lines,
     #[error("more than the limit of {BUSY_STREAMS} streams are busy at once")]
     BusyStreams,
     #[error("the line is longer than {ROW_BYTES} bytes, so this is not a CSV trace")]

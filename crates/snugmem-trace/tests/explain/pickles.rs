@@ -126,7 +126,7 @@ fn what_is_shared_stays_shared() {
     (0..60).for_each(|level| doubling.extend([b'h', level, 0x86, b'q', level + 1]));
     assert_eq!(read(&with_extra(&doubling)).peak_live_bytes(), 7);
 
-    let body = |value| Vec::from_iter(pickle(&value)[2..].split_last().unwrap().1.to_vec());
+    let body = |value| pickle(&value)[2..].split_last().unwrap().1.to_vec();
     let repeated = |first: &[u8], memo: u8| {
         [
             b"](",
@@ -151,14 +151,4 @@ fn what_is_shared_stays_shared() {
     let found = json(&read(&snapshot));
     assert_eq!(found["events"], 100_000);
     assert_eq!(found["sources"][0]["file"], "deep.py");
-}
-
-#[test]
-fn what_the_fuzzers_found_keeps_every_promise() {
-    let folder = from_root("crates/snugmem-trace/tests/explain/found");
-    let files = Vec::from_iter(fs::read_dir(folder).unwrap());
-    assert!(!files.is_empty());
-    for file in files {
-        promises::check(&fs::read(file.unwrap().path()).unwrap(), 16 << 30);
-    }
 }

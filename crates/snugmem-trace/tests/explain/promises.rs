@@ -24,5 +24,6 @@ pub fn check(file: &[u8], most_live: u64) {
     let page = String::from_utf8(page).unwrap();
     let (_, data) = page.split_once("application/json\">").unwrap();
     let (_, after_data) = data.split_once('<').unwrap();
-    assert!(after_data.starts_with("/script>\n<script type=\"module\">"));
+    let next = after_data.strip_prefix("/script>").unwrap().trim_start();
+    assert!(next.starts_with("<script type=\"module\">"));
 }

@@ -98,6 +98,7 @@ impl<R: BufRead> Rows<R> {
 
     /// Adds a line that ends in LF, CRLF or CR, without its end.
     fn append_line(&mut self) -> Result<bool, Cause> {
+        Limit::Lines.refuse_if(self.lines_read > limits::LINES)?;
         let start = self.text.len();
         self.is_ended = false;
         while !self.is_ended {
@@ -130,5 +131,18 @@ fn trim(mut cell: &[u8]) -> &[u8] {
             [0xef, 0xbb, 0xbf, rest @ ..] => rest,
             trimmed => return trimmed,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn empty_lines_count_towards_the_limit() {
+        let mut rows = Rows::new(&b"\n\n\n"[..]);
+        rows.lines_read = limits::LINES;
+        assert!(rows.advance().is_ok());
+        assert!(matches!(rows.advance(), Err(Cause::Limit(Limit::Lines))));
     }
 }

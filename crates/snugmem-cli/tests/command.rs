@@ -136,6 +136,9 @@ fn a_closed_pipe_ends_the_command_quietly() {
         &["devices"][..],
         &["replay", trace],
         &["replay", trace, "--json"],
+        &["explain", trace],
+        &["explain", trace, "--json"],
+        &["completions", "bash"],
     ] {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);

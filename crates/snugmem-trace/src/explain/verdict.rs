@@ -7,13 +7,20 @@ use crate::show::{count, size, size_at_least};
 
 /// A saving of fewer percent than this is no reason to change allocators.
 const WORTHWHILE_SAVING: f64 = 2.0;
-/// Growth of fewer percent of the peak than this is listed, but is no headline.
-const NOTABLE_GROWTH: f64 = 1.0;
+/// What makes up fewer percent of the peak than this is no headline.
+const NOTABLE_SHARE: f64 = 1.0;
 
 pub(super) fn of(it: &Explanation, job: &Job<'_>) -> String {
     let mut sentences = vec![out_of_memory(it).unwrap_or_else(|| comparison(it, job))];
+    let is_notable = |bytes| percent(bytes, it.peak_live_bytes) >= NOTABLE_SHARE;
+    if is_notable(it.pending_at_peak_bytes) {
+        sentences.push(format!(
+            "{} of the peak had been freed, but was waiting for a stream that had fallen behind.",
+            size(it.pending_at_peak_bytes)
+        ));
+    }
     if let Some(growth) = it.growth.first()
-        && percent(growth.bytes, it.peak_live_bytes) >= NOTABLE_GROWTH
+        && is_notable(growth.bytes)
     {
         sentences.push(format!(
             "Memory keeps growing and is never freed, so a longer run needs more: {} so far, from \

@@ -88,7 +88,9 @@ impl Builder {
         self.trace.requests += 1;
         self.live_bytes += u128::from(bytes);
         let live = u64::try_from(self.live_bytes).unwrap_or(u64::MAX);
-        self.trace.peak_live_bytes = self.trace.peak_live_bytes.max(live);
+        if live > self.trace.peak_live_bytes {
+            (self.trace.peak_live_bytes, self.trace.peak_line) = (live, line);
+        }
         Ok(block)
     }
 

@@ -93,6 +93,8 @@ pub struct Trace {
     streams: Vec<u64>,
     requests: usize,
     peak_live_bytes: u64,
+    /// The line of the first event after which that much is live.
+    peak_line: u64,
     recording: Option<Recording>,
 }
 

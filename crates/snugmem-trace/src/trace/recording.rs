@@ -19,6 +19,8 @@ pub(crate) struct Recording {
     pub(crate) origins: Vec<Origin>,
     /// What a [`LineId`] stands for.
     pub(crate) lines: Vec<Line>,
+    /// The part of the live peak that the program had dropped, but that a stream still used.
+    pub(crate) pending_at_peak_bytes: u64,
     /// Events that disagree with the others, or with the state at the end.
     pub(crate) mismatches: u64,
     /// Bytes held at the end for CUDA graphs and other private pools.

@@ -93,4 +93,5 @@ fn each_snapshot_says_what_it_cannot_tell() {
     }
     let whole = Trace::open(from_root("traces/snapshots/full.pickle.gz")).unwrap();
     assert!(!explain(&whole).to_string().contains("late"));
+    assert_eq!(json(&whole)["pending_at_peak_bytes"], 0);
 }

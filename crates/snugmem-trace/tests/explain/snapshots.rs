@@ -42,6 +42,10 @@ fn a_block_is_live_until_its_free_completes() {
     job.request_free(first);
     job.allocate(10, "");
     assert_eq!(job.trace().peak_live_bytes(), 1010);
+    assert_says(
+        explain(&job.trace()).verdict(),
+        "1000 B of the peak had been freed",
+    );
     job.events.clear();
     let documented = job.snapshot().to_string().replace("pending", "awaiting");
     let trace = read(&pickle(&documented.parse().unwrap()));

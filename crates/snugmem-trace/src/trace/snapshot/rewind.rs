@@ -40,6 +40,7 @@ pub(super) fn into_trace(
         }
     }
     let mut trace = builder.finish(name);
+    let until_peak = &contents.history[..trace.peak_line as usize];
     trace.recording = Some(Recording {
         gpu,
         gpus,
@@ -49,6 +50,7 @@ pub(super) fn into_trace(
         refusals: contents.refusals,
         origins,
         lines: contents.lines,
+        pending_at_peak_bytes: pending_after(until_peak),
         mismatches: mismatches + u64::from(is_short),
         private_bytes: contents.private_bytes,
     });
@@ -86,6 +88,19 @@ fn rewind(last_blocks: &[Block], history: &mut [Action]) -> (Vec<Block>, u64) {
     let mut first_blocks = Vec::from_iter(live.into_values());
     first_blocks.sort_unstable_by_key(|block| block.address);
     (first_blocks, mismatches as u64)
+}
+
+/// The bytes whose free has been requested in `history`, and has not completed.
+fn pending_after(history: &[Action]) -> u64 {
+    let mut pending = HashMap::default();
+    for action in history {
+        match action {
+            Action::RequestFree(block) => _ = pending.insert(block.address, block.bytes),
+            Action::Free(block) | Action::Allocate(block) => _ = pending.remove(&block.address),
+            _ => {}
+        }
+    }
+    pending.into_values().fold(0, u64::saturating_add)
 }
 
 /// What was held from each change on, and whether `last_bytes` is too little for the history.

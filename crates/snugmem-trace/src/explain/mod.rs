@@ -1,7 +1,8 @@
 //! Where a job's memory went, and whether it would have fitted.
 //!
 //! `peak`, `fit`, `refusals`, `growth` and `timeline` each answer one question about a `job`.
-//! `wording` puts the answers into sentences, which `text` and `page` lay out.
+//! `verdict`, `notes` and `wording` put the answers into sentences, which `text` and `page`
+//! lay out.
 
 #![forbid(unsafe_code)]
 

@@ -36,7 +36,7 @@ pub(crate) enum Command {
 
 #[derive(Debug, Args)]
 pub(crate) struct Input {
-    /// A PyTorch memory snapshot, or a CSV trace with the header op,id,bytes,stream; plain or gzipped
+    /// A PyTorch memory snapshot, or a CSV trace (op,id,bytes,stream), plain or gzipped
     #[arg(value_name = "TRACE_OR_SNAPSHOT", value_hint = ValueHint::FilePath)]
     pub(crate) path: PathBuf,
 

@@ -1,7 +1,7 @@
 //! Memory that grows step after step and is never freed.
 //!
 //! A source's *floor* at some time is the least that it has live from then to the end. Weights
-//! raise it once, at the start. Activations raise it only in the last step. A leak keeps raising it:
+//! raise it once, at the start. Activations raise it only in the last step. A leak never stops:
 //!
 //! ```text
 //!     weights          activations              a leak

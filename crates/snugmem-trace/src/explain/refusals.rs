@@ -20,7 +20,7 @@ pub(super) enum Reason {
     TooMuchLive,
     /// There was enough, but not in one piece.
     Fragmentation,
-    /// The process had a cap that the file does not give, and which of the two it was depends on it.
+    /// Either of those, depending on a cap on the process that the file does not give.
     Cap,
 }
 

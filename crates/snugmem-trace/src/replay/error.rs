@@ -24,7 +24,7 @@ impl ReplayError {
         }
     }
 
-    /// The [line](crate::Event::line) of the event that failed, if the failure came during an event.
+    /// The [line](crate::Event::line) of the event that failed, if the failure came during one.
     pub fn line(&self) -> Option<u64> {
         self.failure.line
     }

@@ -11,7 +11,7 @@ from harness import GIB, Worker, WorkerError, print_header, print_row
 
 def squeeze(worker: Worker, job: str, shares: list[float]) -> list[float]:
     """Print a job's row, and return its slowdown at each share of its peak."""
-    room = worker.run(job)
+    room = min((worker.run(job) for _ in range(2)), key=lambda one: float(one["seconds"]))
     passes = [worker.run(job, share * room["requested"] / GIB) for share in shares]
     slowdowns = [one["seconds"] / room["seconds"] for one in passes]
     cells = [

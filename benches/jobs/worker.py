@@ -34,7 +34,7 @@ def peaks() -> dict[str, int]:
 
 
 def time_passes() -> None:
-    """Run one pass of each job named on stdin, and hold no memory in between.
+    """Run one pass of each job named on stdin, with an emptied cache in between.
 
     A number after the name is the GiB to leave free on the card, from then on.
     """
@@ -44,14 +44,15 @@ def time_passes() -> None:
         job, *free_gib = line.split()
         if free_gib:
             workloads.leave_free(float(free_gib[0]))
+        # cuBLAS keeps a workspace for each stream, which would count towards this job's peak.
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         try:
             result = {"seconds": workloads.run(job), **peaks()}
         except torch.OutOfMemoryError as error:
             result = {"out_of_memory": str(error)}
         gc.collect()
-        # cuBLAS keeps a workspace for each stream, which would count towards the next job's peak.
-        torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()
         if result.get("spilled"):
             snugmem.trim_host()

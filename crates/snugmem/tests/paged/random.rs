@@ -58,7 +58,7 @@ fn surviving_op() -> impl Strategy<Value = Op> {
         60 => any_op(),
         2 => (0..TAGS.len(), any::<bool>()).prop_map(|(tag, discard)| Op::Sleep { tag, discard }),
         4 => Just(Op::Wake),
-        1 => Just(Op::Unspill),
+        3 => Just(Op::Unspill),
         2 => Just(Op::Sweep),
         1 => Just(Op::TrimHost),
     ]
@@ -71,26 +71,27 @@ fn faulty(op: impl Strategy<Value = Op> + 'static) -> impl Strategy<Value = Op> 
     ]
 }
 
-fn setup(spill: impl Strategy<Value = u64>) -> impl Strategy<Value = Setup> {
-    let room = || proptest::option::weighted(0.6, 16 * MIB..160 * MIB);
+fn setup(spills: bool) -> impl Strategy<Value = Setup> {
+    let (most, spill) = if spills { (48, 6..64u64) } else { (160, 0..1) };
+    let room = move || proptest::option::weighted(0.6, 16 * MIB..most * MIB);
     let page_size = select(&[PAGE, PAGE, 2 * PAGE, 3 * PAGE][..]);
     (room(), room(), page_size, spill).prop_map(|(capacity, limit, page_size, spill)| Setup {
         capacity,
         limit,
         page_size,
-        spill,
+        spill: spill * MIB,
     })
 }
 
 /// Runs the model on random operations, and checks that they came to the pool's rare paths.
-fn run(op: impl Strategy<Value = Op>, spill: impl Strategy<Value = u64>) -> Reach {
+fn run(op: impl Strategy<Value = Op>, spills: bool) -> Reach {
     let mut runner = TestRunner::new(Config {
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..Config::default()
     });
     let reach = RefCell::new(Reach::default());
-    let outcome = runner.run(&(setup(spill), vec(op, 0..300)), |(setup, ops)| {
+    let outcome = runner.run(&(setup(spills), vec(op, 0..300)), |(setup, ops)| {
         let mut model = Model::new(setup);
         for op in ops {
             model.apply(op, &mut reach.borrow_mut());
@@ -115,28 +116,24 @@ fn run(op: impl Strategy<Value = Op>, spill: impl Strategy<Value = u64>) -> Reac
 
 #[test]
 fn streams_share_memory_safely() {
-    run(stream_op(), Just(0));
+    run(stream_op(), false);
 }
 
 #[test]
 fn arenas_captures_and_retirement_keep_the_rules() {
-    let reach = run(any_op(), Just(0));
+    let reach = run(any_op(), false);
     assert!(reach.frozen_reads >= 100, "{reach:?}");
 }
 
 #[test]
 fn driver_failures_break_nothing() {
-    let reach = run(faulty(any_op()), Just(0));
+    let reach = run(faulty(any_op()), false);
     assert!(reach.driver_errors >= 100, "{reach:?}");
 }
 
 #[test]
 fn spill_and_sleep_lose_no_byte() {
-    let spill = || 3 * PAGE..64 * MIB;
-    for reach in [
-        run(surviving_op(), spill()),
-        run(faulty(surviving_op()), spill()),
-    ] {
+    for reach in [run(surviving_op(), true), run(faulty(surviving_op()), true)] {
         let paths = [
             reach.spills,
             reach.unspills,

@@ -40,14 +40,15 @@ impl<D: VirtualMemory> Paged<D> {
         want: &Want,
         spills: Spills,
     ) -> Result<Grant, Refusal> {
-        let is_allowed =
-            self.ledger.allowance > 0 && request.may_spill && self.ledger.could_fit(request);
-        let is_due = || match spills {
-            Spills::Never => false,
-            Spills::IfWaitingIsUseless => !self.could_waiting_help(want),
-            Spills::Now => true,
-        };
-        if !(is_allowed && is_due()) {
+        let is_allowed = self.ledger.allowance > 0 && request.may_spill && spills != Spills::Never;
+        if !is_allowed || !self.ledger.could_fit(request) {
+            return Err(Refusal::Short);
+        }
+        let (may_wait, on_offer) = (
+            spills != Spills::Now,
+            self.pages_on_offer(want.tier, want.lane),
+        );
+        if may_wait && self.could_waiting_help(want, on_offer) {
             return Err(Refusal::Short);
         }
         let want = &Want {
@@ -58,30 +59,39 @@ impl<D: VirtualMemory> Paged<D> {
         let place = self
             .choose_old_addresses_first(want)
             .ok_or(Refusal::Short)?;
-        let needed = self.plan.gaps.len();
+        let (tier, needed) = (&self.tiers[want.tier], self.plan.gaps.len());
+        let pages = tier.space(want.space).pages_needed(place.start, want.size) as u64;
         self.plan
-            .add_host_slots(&self.tiers[want.tier], want, &place, &self.ledger.timeline);
+            .add_host_slots(tier, want, &place, &self.ledger.timeline);
         let gathered = self.gather_device_pages(want).and_then(|()| {
             self.plan.keep_host_slots(needed);
-            self.gather_host_pages(want)
+            let on_host = self.plan.host_pages(&self.tiers[want.tier], want) as u64;
+            // Unfinished work keeps host pages where idle device pages could be.
+            if may_wait && on_host > pages.saturating_sub(on_offer) + 1 {
+                return Err(Refusal::Short);
+            }
+            self.gather_host_pages(want, on_host)
         });
         self.map_supply(want, gathered)?;
         let span = self.commit(want, &place);
-        #[cfg(feature = "std")]
-        let had_spilled = self.ledger.counts.peak_spilled_bytes > 0;
         self.count_spilled();
-        #[cfg(feature = "std")]
-        if !had_spilled && self.ledger.counts.spilled_bytes > 0 {
-            warn();
-        }
         Ok(self.grant(want, request, span))
     }
 
     /// Waiting frees what other streams have pending. It also lets the stream's own idle pages
-    /// change size, and take the place of host pages.
-    fn could_waiting_help(&self, want: &Want) -> bool {
-        self.ledger.timeline.pending_for(want.lane) > 0
-            || self.idle_in_others(None, want.lane) >= self.tiers[want.tier].page_size
+    /// change size, and opens the places that its work rules out.
+    ///
+    /// It is avoided otherwise, because the device then stands still while pages are made.
+    fn could_waiting_help(&self, want: &Want, on_offer: u64) -> bool {
+        let (page_size, others) = (self.tiers[want.tier].page_size, Some(want.tier));
+        let busy = self.idle_in_others(others, want.lane) - self.idle_in_others(others, Lane::OPEN);
+        let nearly_fits = on_offer > 0 && on_offer + 2 >= want.size.div_ceil(page_size);
+        self.ledger.timeline.pending_for(want.lane) > 0 || busy >= page_size || nearly_fits
+    }
+
+    /// How many device pages of a tier `heir` could have now, idle or new.
+    fn pages_on_offer(&self, tier: usize, heir: Lane) -> u64 {
+        self.idle_bytes(tier, heir) / self.tiers[tier].page_size + self.pages_in_room(tier)
     }
 
     /// Supplies as many gaps as it can with device pages.
@@ -102,11 +112,10 @@ impl<D: VirtualMemory> Paged<D> {
         self.ledger.room(&self.device).saturating_add(others) / self.tiers[tier].page_size
     }
 
-    /// Supplies the other gaps with host pages, within the allowance.
-    fn gather_host_pages(&mut self, want: &Want) -> Result<(), Refusal> {
+    /// Supplies the other gaps with host pages, if the allowance has room for `added` more.
+    fn gather_host_pages(&mut self, want: &Want, added: u64) -> Result<(), Refusal> {
         let (page_size, allowance) = (self.tiers[want.tier].page_size, self.ledger.allowance);
-        let added = self.plan.host_pages(&self.tiers[want.tier], want) as u64 * page_size;
-        if self.ledger.counts.spilled_bytes + added > allowance {
+        if self.ledger.counts.spilled_bytes + added * page_size > allowance {
             return Err(Refusal::Short);
         }
         let missing = self.borrow(want, Location::Host);
@@ -144,7 +153,7 @@ impl<D: VirtualMemory> Paged<D> {
         available.saturating_sub(HOST_RESERVE)
     }
 
-    /// Brings the count of spilled bytes up to date.
+    /// Brings the count of spilled bytes up to date, and warns of the first.
     #[cold]
     pub(super) fn count_spilled(&mut self) {
         let counts = &mut self.ledger.counts;
@@ -155,6 +164,10 @@ impl<D: VirtualMemory> Paged<D> {
                 counts.spilled_bytes += pages * tier.page_size;
             }
         }
+        #[cfg(feature = "std")]
+        if counts.peak_spilled_bytes == 0 && counts.spilled_bytes > 0 {
+            warn();
+        }
         counts.peak_spilled_bytes = counts.peak_spilled_bytes.max(counts.spilled_bytes);
     }
 
@@ -164,7 +177,7 @@ impl<D: VirtualMemory> Paged<D> {
         let page_size = self.tiers[tier].page_size;
         // One page more, since the block need not start where a slot does.
         let pages = request.bytes.div_ceil(page_size) + 1;
-        let on_device = self.idle_bytes(tier, Lane::OPEN) / page_size + self.pages_in_room(tier);
+        let on_device = self.pages_on_offer(tier, Lane::OPEN);
         let added = pages.saturating_sub(on_device).max(1) * page_size;
         let needed = (self.ledger.counts.spilled_bytes + added).max(self.tiers[1].page_size);
         let would_help = request.may_spill && needed > self.ledger.allowance;

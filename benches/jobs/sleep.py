@@ -33,9 +33,9 @@ def pinned_speeds() -> tuple[float, float]:
     return 2 * GIB / out, 2 * GIB / back
 
 
-@torch.no_grad()
 def main() -> int:
     snugmem.install()
+    torch.set_grad_enabled(False)
     speeds = pinned_speeds()
     with torch.device("cuda"):
         layers = [(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH)) for _ in range(LAYERS)]

@@ -119,6 +119,7 @@ def _activate(settings: Settings) -> None:
         settings.release_after,
     )
     if _active is None:
+        os.register_at_fork(after_in_child=_native.note_fork)
         _imports.when_imported("torch", _torch.attach)
         _imports.when_imported("cupy", _cupy.attach)
     _reports.start(settings)

@@ -33,6 +33,7 @@ def sleep(tags: str | Iterable[str] | None = None, *, discard: str | Iterable[st
         MemoryError: The host has too little memory.
         ValueError: There is no such tag.
         RuntimeError: A graph is being captured, or a tensor is shared with another process.
+            If instead the driver has failed, call `wake` before using any tensor.
     """
     _install.require("sleep")
     _native.sleep(None if tags is None else _names(tags), _names(discard))

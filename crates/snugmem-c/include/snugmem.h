@@ -300,8 +300,8 @@ typedef struct snugmem_pool_config {
   // The device memory that the pool leaves free for others.
   uint64_t headroom;
   // Makes a paged pool give back pages that have stood idle for this many milliseconds, from a
-  // thread of its own.
-  uint64_t release_after;
+  // thread of its own. That thread can break a graph capture.
+  uint64_t release_after_ms;
 } snugmem_pool_config;
 
 // A pool's counts at one moment.

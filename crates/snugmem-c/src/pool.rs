@@ -31,13 +31,13 @@ pub struct PoolConfig {
     /// The device memory that the pool leaves free for others.
     pub headroom: u64,
     /// Makes a paged pool give back pages that have stood idle for this many milliseconds, from a
-    /// thread of its own.
-    pub release_after: u64,
+    /// thread of its own. That thread can break a graph capture.
+    pub release_after_ms: u64,
 }
 
 // SAFETY: it is integers of one size, with the size first.
 unsafe impl Growable for PoolConfig {
-    const FIRST_SIZE: usize = offset_of!(Self, release_after) + 8;
+    const FIRST_SIZE: usize = offset_of!(Self, release_after_ms) + 8;
 }
 
 /// # Safety
@@ -55,8 +55,8 @@ unsafe fn settings(given: *const PoolConfig) -> Outcome<Config> {
         if given.page_size != 0 {
             config = config.page_size(given.page_size);
         }
-        if given.release_after != 0 {
-            config = config.release_after(Duration::from_millis(given.release_after));
+        if given.release_after_ms != 0 {
+            config = config.release_after(Duration::from_millis(given.release_after_ms));
         }
     }
     Ok(config)

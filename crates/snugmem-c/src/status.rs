@@ -79,9 +79,7 @@ impl Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let status = match &error {
-            Error::OutOfMemory(_)
-            | Error::OutOfHostMemory { .. }
-            | Error::Device(IoError::OutOfMemory { .. }) => Status::OutOfMemory,
+            _ if error.is_out_of_memory() => Status::OutOfMemory,
             Error::TooLarge { .. } | Error::Device(IoError::TooLarge { .. }) => Status::TooLarge,
             Error::BadAlignment { .. } => Status::BadAlignment,
             Error::UnknownAllocation | Error::UnknownAddress { .. } => Status::UnknownAllocation,

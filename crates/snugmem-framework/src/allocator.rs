@@ -3,6 +3,7 @@
 //! The books are locked before a pool is, and never while a pool may wait.
 
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use snugmem::{IoError, PagedPool, Request};
@@ -24,6 +25,7 @@ pub struct Allocator<G: Gpu> {
     settings: Mutex<Settings>,
     devices: [OnceLock<Device<G>>; MOST_DEVICES],
     books: Mutex<Books<G>>,
+    is_inherited: AtomicBool,
 }
 
 pub(crate) struct Device<G: Gpu> {
@@ -61,7 +63,15 @@ impl<G: Gpu> Allocator<G> {
             settings: Mutex::default(),
             devices,
             books: Mutex::new(Books::new()),
+            is_inherited: AtomicBool::new(false),
         }
+    }
+
+    /// Call this in the child after a fork. If a GPU was in use, the child cannot use it, and a
+    /// thread that it did not inherit may have held a lock.
+    pub fn note_fork(&self) {
+        self.is_inherited
+            .store(self.opened().next().is_some(), Ordering::Relaxed);
     }
 
     /// Sets the settings of the pools that are not yet open.
@@ -105,14 +115,14 @@ impl<G: Gpu> Allocator<G> {
         Ok(self.enter(device, address, bytes, stream, pool))
     }
 
-    /// Frees a block. The address 0 is none.
+    /// Frees a block. The address 0 is none, and a forked child frees nothing.
     ///
     /// # Errors
     ///
     /// When no live block has this address.
     #[inline]
     pub fn free(&self, address: u64) -> Result<Allocated, Error> {
-        if address == 0 {
+        if address == 0 || self.is_inherited.load(Ordering::Relaxed) {
             return Ok(Allocated::default());
         }
         let mut books = self.books();

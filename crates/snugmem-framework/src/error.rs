@@ -7,8 +7,6 @@ use snugmem::{IoError, Remedy};
 use crate::settings::SPILL_HEADROOM;
 use crate::{PoolId, Settings};
 
-const LISTED_TAGS: usize = 3;
-
 /// Why the allocator could not do what it was asked.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -48,7 +46,7 @@ impl Error {
     /// Whether freeing memory could help.
     pub fn is_out_of_memory(&self) -> bool {
         match self {
-            Self::OutOfMemory(_) | Self::Pool(snugmem::Error::OutOfHostMemory { .. }) => true,
+            Self::OutOfMemory(_) => true,
             Self::Pool(error) => error.is_out_of_memory(),
             _ => false,
         }
@@ -99,12 +97,7 @@ impl fmt::Display for Shortage {
             size(report.pending_bytes),
             size(report.outside_bytes.unwrap_or(0)),
         )?;
-        if report.spilled_bytes > 0 {
-            write!(f, " Spilled: {}.", size(report.spilled_bytes))?;
-        }
-        for tag in report.tags.iter().take(LISTED_TAGS) {
-            write!(f, " {tag}.")?;
-        }
+        write!(f, "{}", report.details())?;
         let Remedy::Spill(mut bytes) = report.remedy else {
             return write!(f, " To serve it, {}.", report.remedy);
         };

@@ -38,12 +38,13 @@ impl<G: Gpu> Account<G> {
             .ok_or(Error::UnknownPool(id))
     }
 
-    /// Whether any pool has no user, and the pools that lend.
+    /// Whether any pool has no user, and the pools that lend. A block keeps its tag, so only
+    /// those of this thread's tag count.
     pub(crate) fn reserves(&self) -> (bool, Vec<PoolId>) {
         let lenders = self
             .pools
             .iter()
-            .filter(|(_, pool)| pool.lends && pool.users > 0);
+            .filter(|(_, pool)| pool.lends && pool.users > 0 && pool.tag == Tag::current());
         (
             self.pools.values().any(|pool| pool.users == 0),
             lenders.map(|(&id, _)| id).collect(),

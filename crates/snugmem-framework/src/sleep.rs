@@ -60,8 +60,7 @@ impl<G: Gpu> Allocator<G> {
     ///
     /// # Errors
     ///
-    /// As for a pool's `sleep`. Also during a capture, and while a block is shared. The devices
-    /// before the one that failed stay asleep.
+    /// As for a pool's `sleep`. Also during a capture, and while a block is shared.
     ///
     /// # Safety
     ///
@@ -76,16 +75,37 @@ impl<G: Gpu> Allocator<G> {
         {
             return Err(Error::Shared);
         }
-        self.on_each_device(|device| {
+        let names: Vec<String> = named
+            .iter()
+            .map(|&tag| self.books().name(tag).into())
+            .collect();
+        let save = names
+            .iter()
+            .map(String::as_str)
+            .filter(|name| !discard.contains(name));
+        let save: Vec<&str> = save.collect();
+
+        // Saving can be undone, so every device does that before any discards.
+        let mut slept = Vec::new();
+        let saved = self.on_each_device(|device| {
             self.reclaim_or_refuse(device, "sleep")?;
+            let asleep = device.pool.sleeping_tags();
+            let were_awake = save
+                .iter()
+                .filter(|&name| !asleep.iter().any(|it| it == name));
+            slept.push(were_awake.copied().collect::<Vec<_>>());
             // SAFETY: the caller's promise, and no page is exported.
-            Ok(unsafe {
-                match tags {
-                    Some(tags) => device.pool.sleep_tags(tags, discard),
-                    None => device.pool.sleep(discard),
-                }
+            Ok(unsafe { device.pool.sleep_tags(&save, &[]) }?)
+        });
+        let mut slept = slept.iter();
+        let finished = self.on_each_device(|device| {
+            Ok(match (&saved, slept.next()) {
+                // SAFETY: as above.
+                (Ok(()), _) => unsafe { device.pool.sleep_tags(&[], discard) },
+                (Err(_), tags) => device.pool.wake_tags(tags.map_or(&[], Vec::as_slice)),
             }?)
-        })
+        });
+        saved.and(finished)
     }
 
     /// Wakes `tags`, or all.

@@ -373,3 +373,37 @@ fn a_released_pool_gives_its_memory_before_anything_spills() {
     allocate(&allocator, 0, 900 * MIB, borrowed(5));
     assert_eq!(gpus[0].usage().held_bytes, GIB - 64 * MIB);
 }
+
+#[test]
+fn a_pool_lends_only_to_its_own_tag() {
+    let (allocator, _gpus) = two_gpus();
+    let outer = allocator.tag("cache").make_current();
+    allocator.retain_pool(0, POOL).unwrap();
+    allocator.set_pool_lends(0, POOL, true).unwrap();
+    let block = allocator
+        .allocate(0, 900 * MIB, kept(0), Some(POOL))
+        .unwrap();
+    allocator.free(block.address).unwrap();
+    let tag = outer.make_current();
+    assert!(allocator.allocate(0, 900 * MIB, kept(0), None).is_err());
+    tag.make_current();
+    allocate(&allocator, 0, 900 * MIB, kept(0));
+}
+
+#[test]
+fn a_sleep_that_fails_on_one_device_leaves_all_awake_and_discards_nothing() {
+    let (allocator, gpus) = two_gpus();
+    let outer = allocator.tag("cache").make_current();
+    let cache = DeviceSpan::new(allocate(&allocator, 0, MIB, kept(0)), MIB);
+    gpus[0].write(Stream::DEFAULT, &cache, 1).unwrap();
+    outer.make_current();
+    let blocks = [0, 1].map(|device| allocate(&allocator, device, MIB, kept(0)));
+    gpus[1].set_host_capacity(0);
+    // SAFETY: nothing uses the blocks meanwhile.
+    let error = unsafe { allocator.sleep(None, &["cache"]) }.unwrap_err();
+    assert!(error.is_out_of_memory(), "{error}");
+    gpus[0].read(Stream::DEFAULT, &cache, 1).unwrap();
+    gpus[0]
+        .write(Stream::DEFAULT, &DeviceSpan::new(blocks[0], MIB), 2)
+        .unwrap();
+}

@@ -25,7 +25,7 @@ mod _native {
     #[pymodule_export]
     use super::sleep::{OuterTag, enter_tag, sleep, trim_host, unspill, wake};
     #[pymodule_export]
-    use super::{Summary, command, configure, parse_size, show_size, summaries};
+    use super::{Summary, command, configure, note_fork, parse_size, show_size, summaries};
 
     #[pymodule_export]
     #[allow(non_upper_case_globals, reason = "it is Python's name")]
@@ -100,6 +100,12 @@ fn configure(
         release_after: release_after.map(Duration::from_secs_f64),
     };
     py.detach(|| snugmem_framework::cuda().configure(settings));
+}
+
+/// Tells the allocator that this process is a forked child.
+#[pyfunction]
+fn note_fork() {
+    snugmem_framework::cuda().note_fork();
 }
 
 /// Runs any subcommand but `run`, and returns the exit status.

@@ -74,7 +74,7 @@ static void memory_spills_and_sleeps(void) {
   FAILS(snugmem_resource_paged(host, &config, &pool), BAD_ARGUMENT, "spill");
   config.spill = 8 * MIB;
   config.headroom = MIB;
-  config.release_after = 60000;
+  config.release_after_ms = 60000;
   OK(snugmem_resource_paged(host, &config, &pool));
   OK(snugmem_resource_tagged(pool, "cache", &cache));
   snugmem_device_destroy(host);

@@ -73,7 +73,9 @@ impl Config {
     /// Makes a `PagedPool` give back pages that have stood idle for `period`, within as long
     /// again, from a thread of its own. Choose a period longer than a step of the job.
     ///
-    /// By default idle memory stays until the pool is trimmed.
+    /// By default idle memory stays until the pool is trimmed. The thread fences streams, which
+    /// can break a graph capture that begins at that moment: a program that captures should call
+    /// `poll` and `sweep` itself, between captures.
     pub fn release_after(mut self, period: Duration) -> Self {
         self.release_after = Some(period);
         self

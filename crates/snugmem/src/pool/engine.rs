@@ -1,6 +1,7 @@
 //! What a face needs of a pool, and the steps that both pools take alike.
 
-use super::{BlockId, DEFAULT_TAG, Error, Home, Ledger, MemoryLock, Request, shortage};
+use super::shortage::{self, Need};
+use super::{BlockId, DEFAULT_TAG, Error, Home, Ledger, MemoryLock, Request};
 use crate::placement::{Lane, Mark};
 use crate::storage::{ComputeStorage, IoError, StorageHandle, StorageUtilization, Stream};
 
@@ -98,15 +99,17 @@ pub(crate) trait Engine<S: ComputeStorage>: Send {
         DEFAULT_TAG
     }
 
-    /// The spill allowance that would have served `request`, if any could.
-    fn allowance_for(&self, _request: &Request) -> Option<u64> {
-        None
+    /// What the pool lacks for `request`, when the device has `free` bytes for it.
+    fn need(&self, request: &Request, free: u64) -> Need {
+        Need::of_buffer(request, free)
     }
 
     /// The error for a request that nothing more can be done for.
     fn out_of_memory(&mut self, request: &Request) -> Error {
-        let allowance = self.allowance_for(request);
-        shortage::describe(self, request, allowance)
+        let (ledger, storage) = self.parts();
+        let free = ledger.free_on(storage);
+        let need = self.need(request, free);
+        shortage::describe(self, request.bytes, &need)
     }
 
     fn locate(&self, block: BlockId) -> StorageHandle {

@@ -116,11 +116,13 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether a pool or a device had no room, so that freeing memory could help.
+    /// Whether a pool, a device or the host had no room, so that freeing memory could help.
     pub fn is_out_of_memory(&self) -> bool {
         matches!(
             self,
-            Self::OutOfMemory(_) | Self::Device(IoError::OutOfMemory { .. })
+            Self::OutOfMemory(_)
+                | Self::OutOfHostMemory { .. }
+                | Self::Device(IoError::OutOfMemory { .. })
         )
     }
 

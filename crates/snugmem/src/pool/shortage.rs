@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 use core::cmp::Reverse;
 use core::fmt;
 
-use super::{Engine, Error, Home, Request};
+use super::{Engine, Error, Home, Ledger, Request};
 use crate::storage::ComputeStorage;
 
 /// The tag of the blocks that were given none.
@@ -15,7 +15,7 @@ pub(crate) const DEFAULT_TAG: &str = "default";
 
 /// How many of a tag's blocks are listed, and how many tags a message names.
 const LISTED: usize = 3;
-/// A remedy asks for a multiple of this, so that it reads as a setting.
+/// A remedy asks for at least this, and shows a setting as a multiple of it.
 const REMEDY_STEP: u64 = 1 << 20;
 
 /// The state of a pool that could not serve a request.
@@ -32,6 +32,10 @@ pub struct OutOfMemory {
     pub held_bytes: u64,
     /// Bytes in the host pages that are behind blocks.
     pub spilled_bytes: u64,
+    /// Bytes in the pages that sleep has taken from behind live blocks.
+    pub sleeping_bytes: u64,
+    /// Whether the host had too little memory to spill to.
+    pub is_host_full: bool,
     /// The device's bytes that are neither free nor the pool's, if it can tell.
     pub outside_bytes: Option<u64>,
     /// The pool's limit, or the device's size less the headroom if that is less, if either is known.
@@ -70,44 +74,73 @@ pub enum Remedy {
     FreeLive(u64),
 }
 
-/// The error for `request`. An allowance of `spill` bytes would have served it.
+/// What a pool lacks in order to serve a request.
+pub(crate) struct Need {
+    /// The device bytes by which it would have to grow.
+    pub(super) growth: u64,
+    /// The device's free bytes that the request may take.
+    pub(super) free: u64,
+    pub(super) spill: Spill,
+}
+
+/// What spilling could do for a request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Spill {
+    Useless,
+    Needs(u64),
+    HostIsFull,
+}
+
+impl Need {
+    /// For a pool that would make one buffer, which a driver may round up.
+    pub(super) fn of_buffer(request: &Request, free: u64) -> Self {
+        Self {
+            growth: request.bytes.next_multiple_of(2 << 20),
+            free,
+            spill: Spill::Useless,
+        }
+    }
+
+    /// By how much the growth passes the limit or the free bytes.
+    pub(super) fn shortfall<Site: Copy>(&self, ledger: &Ledger<Site>) -> u64 {
+        let under_limit = ledger.limit.saturating_sub(ledger.counts.held_bytes);
+        self.growth.saturating_sub(under_limit.min(self.free))
+    }
+}
+
+/// The error for a request of `requested_bytes`.
 #[cold]
 pub(super) fn describe<S: ComputeStorage, E: Engine<S> + ?Sized>(
     engine: &mut E,
-    request: &Request,
-    spill: Option<u64>,
+    requested_bytes: u64,
+    need: &Need,
 ) -> Error {
     let tags = usage_by_tag(engine);
     let (ledger, storage) = engine.parts();
-    let (stats, available) = (ledger.stats(), storage.available_memory());
+    let stats = ledger.stats();
     let outside_bytes = storage
         .total_memory()
-        .zip(available)
+        .zip(storage.available_memory())
         .map(|(total, available)| total.saturating_sub(available + stats.held_bytes));
 
-    // The device can serve the request by growing, and the pool by having that much less to keep.
-    let bytes = request
-        .bytes
-        .saturating_add(1)
-        .next_multiple_of(REMEDY_STEP);
-    let free = available.map_or(u64::MAX, |free| free.saturating_sub(ledger.headroom));
-    let raised = (stats.held_bytes + bytes).next_multiple_of(REMEDY_STEP);
-    let remedy = match spill {
-        Some(allowance) => Remedy::Spill(allowance),
-        None if raised > ledger.limit && bytes <= free && ledger.limit().is_some() => {
-            Remedy::Limit(raised)
+    let raised = stats.held_bytes + need.growth;
+    let shortfall = need.shortfall(ledger).max(REMEDY_STEP);
+    let remedy = match need.spill {
+        Spill::Needs(allowance) => Remedy::Spill(allowance),
+        _ if raised > ledger.limit && need.growth <= need.free => Remedy::Limit(raised),
+        _ if raised <= ledger.limit && Some(shortfall) <= outside_bytes => {
+            Remedy::FreeOutside(shortfall)
         }
-        None if raised <= ledger.limit && free < bytes && Some(bytes - free) <= outside_bytes => {
-            Remedy::FreeOutside(bytes - free)
-        }
-        None => Remedy::FreeLive(bytes),
+        _ => Remedy::FreeLive(shortfall),
     };
     Error::OutOfMemory(Box::new(OutOfMemory {
-        requested_bytes: request.bytes,
+        requested_bytes,
         live_bytes: stats.live_bytes,
         pending_bytes: stats.pending_bytes,
         held_bytes: stats.held_bytes,
         spilled_bytes: stats.spilled_bytes,
+        sleeping_bytes: stats.sleeping_bytes,
+        is_host_full: need.spill == Spill::HostIsFull,
         outside_bytes,
         limit_bytes: ledger.limit(),
         tags,
@@ -151,20 +184,39 @@ impl fmt::Display for OutOfMemory {
             Some(limit) => write!(f, ", under a limit of {}.", Bytes(limit))?,
             None => f.write_str(", and no limit.")?,
         }
-        if self.spilled_bytes > 0 {
-            write!(f, " Spilled: {}.", Bytes(self.spilled_bytes))?;
-        }
         if let Some(outside) = self.outside_bytes {
             write!(f, " Outside the pool: {}.", Bytes(outside))?;
         }
-        for tag in self.tags.iter().take(LISTED) {
-            write!(f, " {tag}.")?;
-        }
+        write!(f, "{}", self.details())?;
         write!(f, " To serve it, {}.", self.remedy)
     }
 }
 
 impl core::error::Error for OutOfMemory {}
+
+impl OutOfMemory {
+    /// The part of the message that says where the live bytes are, for a framework with a message
+    /// of its own. Each sentence starts with a space.
+    pub fn details(&self) -> impl fmt::Display {
+        fmt::from_fn(|f| {
+            for (name, bytes) in [
+                ("Spilled", self.spilled_bytes),
+                ("Asleep", self.sleeping_bytes),
+            ] {
+                if bytes > 0 {
+                    write!(f, " {name}: {}.", Bytes(bytes))?;
+                }
+            }
+            for tag in self.tags.iter().take(LISTED) {
+                write!(f, " {tag}.")?;
+            }
+            if self.is_host_full {
+                f.write_str(" The host has too little memory to spill to.")?;
+            }
+            Ok(())
+        })
+    }
+}
 
 impl fmt::Display for TagUsage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -8,7 +8,7 @@ use snugmem::{
     ChunkedManager, ChunkedPool, ComputeStorage, Config, Error, PagedManager, PagedPool,
 };
 
-use crate::{A, KIB, MIB, PAGE, filled, out_of_memory, pool_of};
+use crate::{A, KIB, MIB, PAGE, assert_clean, filled, out_of_memory, pool_of};
 
 #[test]
 fn neither_pool_grows_into_the_headroom() {
@@ -64,6 +64,21 @@ fn idle_memory_goes_back_with_no_call() {
     drop(pool.allocate(60 * PAGE).unwrap());
     let mut polls = (0..60_000).inspect(|_| thread::sleep(Duration::from_millis(1)));
     assert!(polls.any(|_| device.usage().held_bytes == PAGE));
+}
+
+#[test]
+fn a_pool_that_is_dropped_during_a_sweep_is_gone_at_once() {
+    let device = SimDevice::new(4096 * PAGE);
+    let config = Config::new()
+        .page_size(PAGE)
+        .release_after(Duration::from_millis(1));
+    let pool = PagedPool::with_config(device.clone(), config).unwrap();
+    drop(pool.allocate(4096 * PAGE).unwrap());
+    while device.usage().releases == 0 {
+        thread::yield_now();
+    }
+    drop(pool);
+    assert_clean(&device);
 }
 
 #[test]

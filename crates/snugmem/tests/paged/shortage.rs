@@ -1,7 +1,7 @@
 //! What a pool says when it runs out of memory.
 
 use snugmem::sim::SimDevice;
-use snugmem::{Config, PagedPool, Remedy};
+use snugmem::{Config, PagedPool, Remedy, Request};
 
 use crate::{KIB, MIB, PAGE, out_of_memory, pool_of};
 
@@ -58,5 +58,23 @@ fn the_remedy_serves_the_request() {
         run(Config::new(), 0, 30 * MIB - freed, bytes).unwrap();
     }
     let hopeless = out_of_memory(run(Config::new(), 0, 0, 60 * MIB));
+    assert!(
+        hopeless.to_string().contains("host has too little"),
+        "{hopeless}"
+    );
     assert!(matches!(hopeless.remedy, Remedy::FreeLive(_)), "{hopeless}");
+}
+
+#[test]
+fn a_higher_limit_has_room_for_whole_pages() {
+    let run = |limit| {
+        let config = Config::new().page_size(20 * MIB).limit(limit);
+        let pool = PagedPool::with_config(SimDevice::new(1 << 30), config).unwrap();
+        let _full = pool.allocate(40 * MIB).unwrap();
+        pool.allocate(Request::new(MIB).spill(false)).map(drop)
+    };
+    let Remedy::Limit(limit) = out_of_memory(run(40 * MIB)).remedy else {
+        panic!("the device has room");
+    };
+    run(limit).unwrap();
 }

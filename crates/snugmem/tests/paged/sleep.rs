@@ -1,7 +1,7 @@
 //! Giving the device back from under live blocks.
 
-use snugmem::Error;
-use snugmem::sim::Violation;
+use snugmem::sim::{SimDevice, Violation};
+use snugmem::{Config, Error, PagedPool, Remedy};
 
 use crate::{
     A, KIB, MIB, PAGE, assert_counts_agree, at_every_call, filled, out_of_memory, pool_of, span,
@@ -79,13 +79,32 @@ fn a_wake_with_too_little_memory_takes_none_and_can_be_tried_again() {
     // SAFETY: nothing uses the blocks meanwhile.
     unsafe { pool.sleep(&[]) }.unwrap();
     device.set_foreign_bytes(3 * PAGE);
-    assert_eq!(out_of_memory(pool.wake()).requested_bytes, 6 * PAGE);
+    let report = out_of_memory(pool.wake());
+    assert_eq!(
+        (report.requested_bytes, report.remedy),
+        (6 * PAGE, Remedy::FreeOutside(PAGE))
+    );
+    assert!(
+        report.to_string().contains("Asleep: 12.00 MiB."),
+        "{report}"
+    );
     assert_eq!(pool.stats().held_bytes, 0);
 
     drop(freed);
     pool.wake().unwrap();
     assert_eq!(pool.stats().held_bytes, 4 * PAGE);
     device.read(A, &span(&kept), 1).unwrap();
+}
+
+#[test]
+fn a_wake_succeeds_although_others_have_used_the_headroom() {
+    let device = SimDevice::new(8 * PAGE);
+    let pool = PagedPool::with_config(device.clone(), Config::new().headroom(2 * PAGE)).unwrap();
+    let _block = pool.allocate(6 * PAGE).unwrap();
+    device.set_foreign_bytes(2 * PAGE);
+    // SAFETY: nothing uses the block meanwhile.
+    unsafe { pool.sleep(&[]) }.unwrap();
+    pool.wake().unwrap();
 }
 
 #[test]
@@ -121,12 +140,15 @@ fn a_failure_at_any_call_of_a_sleep_and_a_wake_loses_nothing() {
             let large = filled(&device, &pool, A, 66 * PAGE, 1);
             let small = filled(&device, &pool, A, KIB, 2);
             let cache = pool.tagged("cache").allocate(2 * PAGE).unwrap();
+            device.write(A, &span(&cache), 3).unwrap();
             plan_failure(&device, second);
             // SAFETY: nothing uses the blocks meanwhile.
             while let Err(error) = unsafe { pool.sleep(&["cache"]) } {
                 assert!(matches!(error, Error::Device(_)), "{error}");
-                while pool.wake().is_err() {}
-                device.read(A, &span(&large), 1).unwrap();
+                if pool.sleeping_tags().is_empty() {
+                    device.read(A, &span(&large), 1).unwrap();
+                    device.read(A, &span(&cache), 3).unwrap();
+                }
             }
             assert_eq!(pool.stats().held_bytes, 0);
             while pool.wake().is_err() {

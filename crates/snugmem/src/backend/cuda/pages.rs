@@ -309,7 +309,10 @@ impl VirtualMemory for CudaDevice {
     }
 
     fn available_host_memory(&self) -> Option<u64> {
-        Some(host_limits().available())
+        self.shared
+            .properties
+            .has_host_pages
+            .then(|| host_limits().available())
     }
 
     /// It needs a driver for CUDA 12.2 or later.

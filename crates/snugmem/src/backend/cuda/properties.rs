@@ -28,6 +28,8 @@ pub(super) struct Properties {
     /// Whether pages are made so that they can be exported as file descriptors.
     pub can_export: bool,
     pub device: sys::CUdevice,
+    /// Whether the driver knows pages in host memory.
+    pub has_host_pages: bool,
     /// The host's memory node that is nearest to the GPU.
     host_node: c_int,
     /// Whether pages are made so that a network card can reach them.
@@ -55,6 +57,7 @@ impl Properties {
                 && has(Attribute::CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY),
             device,
             can_export: false,
+            has_host_pages: driver_version() >= HOST_NUMA_SINCE,
             host_node: nearest_node(get).unwrap_or(0),
             rdma: false,
         };
@@ -122,6 +125,14 @@ impl Properties {
 
 /// `CU_MEM_LOCATION_TYPE_HOST_NUMA`, which bindings older than CUDA 12.2 cannot name.
 const HOST_NUMA: c_int = 3;
+const HOST_NUMA_SINCE: c_int = 12020;
+
+fn driver_version() -> c_int {
+    let mut version = 0;
+    // SAFETY: the pointer is to a local, which stays zero if the call fails.
+    unsafe { sys::cuDriverGetVersion(&mut version) };
+    version
+}
 
 /// The layout of `CUmemAllocationProp`, with room for [`HOST_NUMA`].
 #[repr(C)]

@@ -231,7 +231,7 @@ impl<P: Strategy> MemoryManagement<P::Storage> for Manager<P> {
     }
 
     fn alloc(&mut self, size: u64, sync: impl FnOnce()) -> Result<Handle, Error> {
-        let request = &Request::new(size);
+        let request = &Request::new(size).spill(false);
         self.serve(request, sync, |engine, terms| {
             engine.try_allocate_dedicated(request, terms)
         })

@@ -7,7 +7,6 @@ mod sleep;
 mod sweep;
 
 use std::fmt;
-use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::vec::Vec;
 
@@ -15,6 +14,7 @@ pub use arena::Arena;
 pub use block::Block;
 use hashbrown::HashMap;
 use rustc_hash::FxBuildHasher;
+use sweep::Sweeper;
 
 use super::resource::{ResourceId, Table};
 use crate::pool::{
@@ -28,7 +28,14 @@ use crate::storage::{ComputeStorage, IoError, Stream, VirtualMemory};
 /// A clone is the same pool. Its memory goes back to the device when the last clone and the last
 /// block have been dropped, and that drop waits for the work that still uses the memory.
 pub struct Pool<P: Strategy> {
-    shared: Arc<Mutex<State<P>>>,
+    shared: Arc<Shared<P>>,
+}
+
+/// What a pool's clones and blocks keep alive.
+struct Shared<P> {
+    /// Dropped first, so that the state ends on the thread that drops the pool.
+    _sweeper: Option<Sweeper>,
+    state: Arc<Mutex<State<P>>>,
 }
 
 /// The pool for a device with virtual memory: see [`Pool`] and [`Paged`].
@@ -47,21 +54,25 @@ struct State<P> {
     /// block but may hold a slice of one of these.
     lent: Table<BlockId>,
     id: ResourceId,
-    /// Dropping it ends the thread that sweeps.
-    sweeper: Option<Sender<()>>,
 }
 
 impl<P: Strategy> Pool<P> {
     fn over(engine: P) -> Self {
-        Self {
-            shared: Arc::new(Mutex::new(State {
-                engine,
-                raw: HashMap::default(),
-                lent: Table::default(),
-                id: ResourceId::unique(),
-                sweeper: None,
-            })),
-        }
+        let state = State {
+            engine,
+            raw: HashMap::default(),
+            lent: Table::default(),
+            id: ResourceId::unique(),
+        };
+        Self::sharing(Arc::new(Mutex::new(state)), None)
+    }
+
+    fn sharing(state: Arc<Mutex<State<P>>>, sweeper: Option<Sweeper>) -> Self {
+        let shared = Arc::new(Shared {
+            _sweeper: sweeper,
+            state,
+        });
+        Self { shared }
     }
 
     /// Allocates a block, which is freed when it is dropped. Its contents are whatever was there.
@@ -196,7 +207,10 @@ impl<P: Strategy> Pool<P> {
     /// to the device. So the pool goes on, and a drop never panics.
     #[inline]
     fn lock(&self) -> Locked<'_, P> {
-        self.shared.lock().unwrap_or_else(PoisonError::into_inner)
+        self.shared
+            .state
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -220,10 +234,11 @@ impl<D: VirtualMemory> Pool<Paged<D>> {
         D: 'static,
     {
         let pool = Self::over(Paged::new(device, &config)?);
-        if let Some(period) = config.release_after {
-            pool.start_sweeper(period)?;
-        }
-        Ok(pool)
+        let Some(period) = config.release_after else {
+            return Ok(pool);
+        };
+        let state = Arc::clone(&pool.shared.state);
+        Ok(Self::sharing(state, Some(Sweeper::start(pool, period)?)))
     }
 
     /// Changes the most bytes that the pool may hold, and gives back idle memory above that.

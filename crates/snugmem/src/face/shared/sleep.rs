@@ -33,8 +33,8 @@ impl<D: VirtualMemory> PagedPool<D> {
     /// # Errors
     ///
     /// [`Error::UnknownTag`] and [`Error::OutOfHostMemory`], before anything has changed. When the
-    /// driver fails, the tags are woken again. If that fails too they stay
-    /// [asleep](Self::sleeping_tags), and no saved byte is lost.
+    /// driver fails, the tags may be left [asleep](Self::sleeping_tags). No saved byte is lost, and
+    /// either `sleep` or `wake` can be called next.
     ///
     /// # Safety
     ///
@@ -62,7 +62,7 @@ impl<D: VirtualMemory> PagedPool<D> {
     /// Puts device memory behind every sleeping block, and brings back what was saved. A block
     /// that was discarded has whatever was in its new memory.
     ///
-    /// The host pages are kept for the next sleep, until [`trim_host`](Self::trim_host).
+    /// It may use the headroom. The host pages are kept for the next sleep, until [`trim_host`](Self::trim_host).
     ///
     /// # Errors
     ///

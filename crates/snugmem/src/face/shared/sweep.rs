@@ -1,12 +1,11 @@
 //! Giving back memory that has long stood idle.
 
 use std::format;
-use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::{PagedPool, Pool};
+use super::PagedPool;
 use crate::pool::Error;
 use crate::storage::{DriverError, IoError, VirtualMemory};
 
@@ -28,28 +27,43 @@ impl<D: VirtualMemory> PagedPool<D> {
         self.lock().engine.end_sweep();
         Ok(())
     }
+}
 
-    pub(super) fn start_sweeper(&self, period: Duration) -> Result<(), Error>
-    where
-        D: 'static,
-    {
+/// A thread that sweeps a pool. Dropping this ends it, and waits until it has let go of the pool.
+pub(super) struct Sweeper {
+    stop: Sender<()>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Sweeper {
+    pub(super) fn start<D: VirtualMemory + 'static>(
+        pool: PagedPool<D>,
+        period: Duration,
+    ) -> Result<Self, Error> {
         Error::check_setting(!period.is_zero(), "release_after", "it must not be zero")?;
-        let (shared, (alive, end)) = (Arc::downgrade(&self.shared), mpsc::channel());
+        let (stop, stopped) = mpsc::channel();
         let sweep = move || {
-            while end.recv_timeout(period) == Err(RecvTimeoutError::Timeout)
-                && let Some(shared) = shared.upgrade()
-            {
-                let pool = Pool { shared };
+            while stopped.recv_timeout(period) == Err(RecvTimeoutError::Timeout) {
                 pool.poll();
                 // A page that the driver will not take back is offered again next time.
                 _ = pool.sweep();
             }
         };
         let spawned = thread::Builder::new().name("snugmem".into()).spawn(sweep);
-        spawned.map_err(|error| {
+        let thread = spawned.map_err(|error| {
             IoError::Driver(DriverError::new(format!("cannot start a thread: {error}")))
         })?;
-        self.lock().sweeper = Some(alive);
-        Ok(())
+        Ok(Self {
+            stop,
+            thread: Some(thread),
+        })
+    }
+}
+
+impl Drop for Sweeper {
+    fn drop(&mut self) {
+        // Both fail only if the thread has ended with a panic of the device's.
+        _ = self.stop.send(());
+        _ = self.thread.take().map(JoinHandle::join);
     }
 }

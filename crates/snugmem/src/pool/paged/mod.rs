@@ -32,6 +32,7 @@ pub use layout::Extent;
 use pages::{Location, SlotId, Tier};
 use plan::{Place, Plan};
 
+use super::shortage::Need;
 use super::{Config, Engine, Error, Grant, Home, Ledger, Refusal, Request, Strategy, Terms};
 use crate::placement::{Lane, Mark, SpanId};
 use crate::storage::{AddressRange, IoError, StorageHandle, StorageUtilization, VirtualMemory};
@@ -308,8 +309,8 @@ impl<D: VirtualMemory> Engine<D> for Paged<D> {
         self.arenas.name(self.arenas.tag(site.space.arena()))
     }
 
-    fn allowance_for(&self, request: &Request) -> Option<u64> {
-        self.allowance_needed(request)
+    fn need(&self, request: &Request, free: u64) -> Need {
+        self.pages_lacking(request, free)
     }
 
     fn resolve(&self, site: Site, size: u64) -> StorageHandle {

@@ -10,7 +10,8 @@ use super::arena::TagId;
 use super::pages::{Location, PageId, SlotId};
 use super::{Paged, SpaceId};
 use crate::placement::Lane;
-use crate::pool::{Engine, Error, Request, shortage};
+use crate::pool::shortage::{self, Need, Spill};
+use crate::pool::{Engine, Error};
 use crate::storage::{IoError, VirtualMemory};
 
 /// Saving gives back the pages of one batch while the next is being copied.
@@ -24,7 +25,6 @@ impl<D: VirtualMemory> Paged<D> {
     pub(crate) fn sleep(&mut self, only: Option<&[&str]>, discard: &[&str]) -> Result<(), Error> {
         let (mut tags, discard) = (self.find_tags(only)?, self.find_tags(Some(discard))?);
         tags.extend(&discard);
-        tags.retain(|&tag| !self.arenas.is_asleep(tag));
         self.wait_for_device()?;
         let (saved, discarded): (Vec<Spot>, Vec<Spot>) = self
             .kept_spots(Location::Device, |tag| tags.contains(&tag))
@@ -32,17 +32,17 @@ impl<D: VirtualMemory> Paged<D> {
             .partition(|(_, at)| !discard.contains(&self.arenas.tag(at.space.arena())));
         self.stock_host_pages(&saved)?;
 
-        tags.iter()
-            .for_each(|&tag| self.arenas.set_asleep(tag, true));
-        let outcome = self.save(&saved).and_then(|()| {
-            self.evict(discarded.iter().map(|&spot| (spot, None)))?;
-            self.release_idle()
-        });
-        if outcome.is_err() {
+        let mut were_awake = tags.clone();
+        were_awake.retain(|&tag| !self.arenas.is_asleep(tag));
+        self.set_asleep(&tags, true);
+        if let Err(error) = self.save(&saved) {
             // If this fails too, the tags stay asleep until a later wake.
-            _ = self.restore(&tags);
+            _ = self.restore(&were_awake);
+            return Err(error.into());
         }
-        Ok(outcome?)
+        // There is no way back from a discard, so after a failure the tags stay asleep.
+        self.evict(discarded.into_iter().map(|spot| (spot, None)))?;
+        Ok(self.release_sleepers(&tags)?)
     }
 
     /// Wakes the tags in `only`, or all.
@@ -54,21 +54,19 @@ impl<D: VirtualMemory> Paged<D> {
         }
         self.poll();
         self.release_idle()?;
-        if self.bytes_to_wake(&tags) > self.ledger.room(&self.device) {
+        if self.need_to_wake(&tags).shortfall(&self.ledger) > 0 {
             self.wait_for_device()?;
             self.release_idle()?;
         }
-        let size = self.bytes_to_wake(&tags);
-        let outcome = if size <= self.ledger.room(&self.device) {
-            self.restore(&tags)
-                .inspect_err(|_| _ = self.undo_restore(&tags))
-        } else {
-            Err(IoError::OutOfMemory { size })
-        };
-        outcome.map_err(|error| match error {
-            IoError::OutOfMemory { .. } => shortage::describe(self, &Request::new(size), None),
-            error => error.into(),
-        })
+        if self.need_to_wake(&tags).shortfall(&self.ledger) == 0 {
+            let restored = self.restore(&tags);
+            match restored.inspect_err(|_| _ = self.release_sleepers(&tags)) {
+                Err(IoError::OutOfMemory { .. }) => {}
+                outcome => return Ok(outcome?),
+            }
+        }
+        let need = self.need_to_wake(&tags);
+        Err(shortage::describe(self, need.growth, &need))
     }
 
     /// Puts device pages in the place of as many spilled ones as there is room for, and returns
@@ -88,8 +86,7 @@ impl<D: VirtualMemory> Paged<D> {
             .map(|(_, at)| self.arenas.tag(at.space.arena()))
             .collect();
         tags.dedup();
-        tags.iter()
-            .for_each(|&tag| self.arenas.set_asleep(tag, true));
+        self.set_asleep(&tags, true);
         let unmapped = spots.iter().try_for_each(|&(tier, at)| {
             let (tier, counts) = (&mut self.tiers[tier], &mut self.ledger.counts);
             let page = tier.space(at.space).slots.mapped[at.slot].expect("the slot is backed");
@@ -97,10 +94,10 @@ impl<D: VirtualMemory> Paged<D> {
             tier.begin_sleep(at, Some(page), counts);
             Ok(())
         });
-        // The caller did not ask for a sleep, so a failure gets a second try.
-        let restored = self.restore(&tags).inspect_err(|_| _ = self.restore(&tags));
+        let outcome = unmapped.and_then(|()| self.restore(&tags));
+        let outcome = outcome.inspect_err(|_| _ = self.map_saved_pages(&tags));
         self.count_spilled();
-        unmapped.and(restored)?;
+        outcome?;
         Ok(spots
             .iter()
             .map(|&(tier, _)| self.tiers[tier].page_size)
@@ -153,7 +150,11 @@ impl<D: VirtualMemory> Paged<D> {
             let space = self.tiers[tier].space(id);
             let is_there =
                 |&slot: &usize| space.slots.on_host.contains(slot) == (location == Location::Host);
-            let slots = space.kept().iter().filter(is_there);
+            let slots = space
+                .kept()
+                .iter()
+                .filter(is_there)
+                .filter(|slot| !space.sleeping.contains_key(slot));
             spots.extend(slots.map(|slot| (tier, SlotId { space: id, slot })));
         }
         spots
@@ -181,10 +182,15 @@ impl<D: VirtualMemory> Paged<D> {
         slots.mapped[at.slot].filter(|_| slots.backed.contains(at.slot))
     }
 
-    fn bytes_to_wake(&self, tags: &[TagId]) -> u64 {
+    /// Waking takes back what the pool had, so it may use the headroom: others may have used it up.
+    fn need_to_wake(&self, tags: &[TagId]) -> Need {
         let spots = self.sleepers(tags).into_iter().map(|(spot, _)| spot);
         let bare = spots.filter(|&spot| self.is_needed(spot) && self.page_at(spot).is_none());
-        bare.map(|(tier, _)| self.tiers[tier].page_size).sum()
+        Need {
+            growth: bare.map(|(tier, _)| self.tiers[tier].page_size).sum(),
+            free: self.device.available_memory().unwrap_or(u64::MAX),
+            spill: Spill::Useless,
+        }
     }
 
     /// Sees that there is a spare host page for each of `spots`, or else makes none.
@@ -205,28 +211,29 @@ impl<D: VirtualMemory> Paged<D> {
         if self.device.available_host_memory().is_none() {
             return Err(IoError::Unsupported("saving to host memory").into());
         }
-        let needed_bytes = missing.iter().map(|&tier| self.tiers[tier].page_size).sum();
-        let available_bytes = self.host_room();
-        if needed_bytes > available_bytes {
-            return Err(Error::OutOfHostMemory {
+        let needed_bytes: u64 = missing.iter().map(|&tier| self.tiers[tier].page_size).sum();
+        let mut made = 0;
+        for tier in missing {
+            // Other processes may be saving too, so the host is asked before each page.
+            let room = self.host_room();
+            let (tier, counts) = (&mut self.tiers[tier], &mut self.ledger.counts);
+            let outcome = (needed_bytes - made <= room)
+                .then(|| tier.create(Location::Host, &mut self.device, counts));
+            let short = |available_bytes| Error::OutOfHostMemory {
                 needed_bytes,
                 available_bytes,
-            });
-        }
-        let before = self.ledger.counts.host_bytes;
-        for tier in missing {
-            let counts = &mut self.ledger.counts;
-            if let Err(error) = self.tiers[tier].create(Location::Host, &mut self.device, counts) {
-                let available_bytes = counts.host_bytes - before;
-                _ = self.trim_host();
-                return Err(match error {
-                    IoError::OutOfMemory { .. } => Error::OutOfHostMemory {
-                        needed_bytes,
-                        available_bytes,
-                    },
-                    error => error.into(),
-                });
-            }
+            };
+            let error = match outcome {
+                Some(Ok(_)) => {
+                    made += tier.page_size;
+                    continue;
+                }
+                None => short(made + room),
+                Some(Err(IoError::OutOfMemory { .. })) => short(made),
+                Some(Err(error)) => error.into(),
+            };
+            _ = self.trim_host();
+            return Err(error);
         }
         Ok(())
     }
@@ -324,17 +331,36 @@ impl<D: VirtualMemory> Paged<D> {
         for ((tier, at), _) in sleepers.into_iter().rev() {
             self.tiers[tier].end_sleep(at, &mut self.ledger.counts);
         }
-        tags.iter()
-            .for_each(|&tag| self.arenas.set_asleep(tag, false));
+        self.set_asleep(tags, false);
         Ok(())
     }
 
-    /// Gives back the pages that a failed [`restore`](Self::restore) took.
-    fn undo_restore(&mut self, tags: &[TagId]) -> Result<(), IoError> {
+    /// Undoes a failed `unspill`: the saved pages go back to the slots that they came from.
+    fn map_saved_pages(&mut self, tags: &[TagId]) -> Result<(), IoError> {
+        self.release_sleepers(tags)?;
+        for ((tier, at), saved) in self.sleepers(tags) {
+            let (tier, counts) = (&mut self.tiers[tier], &mut self.ledger.counts);
+            let page = saved.expect("an unspill discards nothing");
+            tier.map(page, at, &mut self.device, counts)?;
+            tier.end_sleep(at, counts);
+            tier.move_home(page, at);
+        }
+        self.set_asleep(tags, false);
+        Ok(())
+    }
+
+    /// Gives back the device pages that sleeping slots still have, and all the idle ones.
+    fn release_sleepers(&mut self, tags: &[TagId]) -> Result<(), IoError> {
         self.complete_copies()?;
         for (spot, _) in self.sleepers(tags) {
             self.release_at(spot)?;
         }
         self.release_idle()
+    }
+
+    fn set_asleep(&mut self, tags: &[TagId], is_asleep: bool) {
+        for &tag in tags {
+            self.arenas.set_asleep(tag, is_asleep);
+        }
     }
 }

@@ -7,6 +7,7 @@
 use super::pages::Location;
 use super::{Paged, SMALL_BLOCK, Want};
 use crate::placement::Lane;
+use crate::pool::shortage::{Need, Spill};
 use crate::pool::{Error, Grant, Refusal, Request, Spills};
 use crate::storage::VirtualMemory;
 
@@ -128,10 +129,16 @@ impl<D: VirtualMemory> Paged<D> {
             let count = excess.div_ceil(self.tiers[tier].page_size);
             self.shed(tier, Location::Host, count as usize)?;
         }
-        if self.unsaved_host_bytes() + bytes > allowance || bytes > self.host_room() {
+        if self.unsaved_host_bytes() + bytes > allowance {
             return Err(Refusal::Short);
         }
-        (0..missing).try_for_each(|_| self.add_new_page(want, Location::Host))
+        // Other processes may be spilling too, so the host is asked before each page.
+        (1..=missing as u64).rev().try_for_each(|left| {
+            if left * page_size > self.host_room() {
+                return Err(Refusal::Short);
+            }
+            self.add_new_page(want, Location::Host)
+        })
     }
 
     /// The bytes in the host pages that do not have the contents of a sleeping slot.
@@ -171,17 +178,29 @@ impl<D: VirtualMemory> Paged<D> {
         counts.peak_spilled_bytes = counts.peak_spilled_bytes.max(counts.spilled_bytes);
     }
 
-    /// The allowance that would have served `request`, if the host has that much.
-    pub(super) fn allowance_needed(&self, request: &Request) -> Option<u64> {
+    /// The pages that `request` lacks, and the allowance that would make up for them.
+    pub(super) fn pages_lacking(&self, request: &Request, free: u64) -> Need {
         let tier = usize::from(request.bytes > SMALL_BLOCK);
         let page_size = self.tiers[tier].page_size;
         // One page more, since the block need not start where a slot does.
-        let pages = request.bytes.div_ceil(page_size) + 1;
-        let on_device = self.pages_on_offer(tier, Lane::OPEN);
-        let added = pages.saturating_sub(on_device).max(1) * page_size;
-        let needed = (self.ledger.counts.spilled_bytes + added).max(self.tiers[1].page_size);
-        let would_help = request.may_spill && needed > self.ledger.allowance;
-        (would_help && added <= self.host_room()).then_some(needed)
+        let bytes = (request.bytes.div_ceil(page_size) + 1) * page_size;
+        let on_device = self.pages_on_offer(tier, Lane::OPEN) * page_size;
+        let on_host = bytes.saturating_sub(on_device).max(page_size);
+        let allowance = (self.ledger.counts.spilled_bytes + on_host).max(self.tiers[1].page_size);
+        let spill = if !request.may_spill || self.device.available_host_memory().is_none() {
+            Spill::Useless
+        } else if on_host > self.host_room() {
+            Spill::HostIsFull
+        } else if allowance > self.ledger.allowance {
+            Spill::Needs(allowance)
+        } else {
+            Spill::Useless
+        };
+        Need {
+            growth: bytes.saturating_sub(self.idle_in_others(None, Lane::OPEN)),
+            free,
+            spill,
+        }
     }
 }
 

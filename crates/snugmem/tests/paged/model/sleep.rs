@@ -16,7 +16,7 @@ impl Model {
                 .sleep_tags(names, if discard { names } else { &[] })
         };
         let has_waited = self.device.usage().barriers > barriers;
-        self.discarded[tag] |= discard && has_waited && !self.asleep[tag];
+        self.discarded[tag] |= discard && has_waited;
         self.follow_tags();
         match outcome {
             Ok(()) => assert!(self.asleep[tag]),

@@ -35,6 +35,10 @@ pub(crate) enum Moves {
 pub(crate) enum Spills {
     Never,
     /// Only if waiting for the device could not save it from that.
+    #[cfg_attr(
+        not(feature = "std"),
+        expect(dead_code, reason = "only the shared face asks for it")
+    )]
     IfWaitingIsUseless,
     Now,
 }

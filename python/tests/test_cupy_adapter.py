@@ -114,3 +114,12 @@ def test_threads_share_streams_and_exit_quietly(check):
         left_at_exit = cupy.alloc(MIB)
         threading.Thread(target=work, args=(10**12,), daemon=True).start()
     """)
+
+
+def test_the_c_abi_of_the_module_reaches_the_same_allocator(check):
+    check("""
+        import ctypes
+        cupy.alloc(8 * MIB)
+        assert ctypes.CDLL(snugmem._native.__file__).snugmem_framework_empty_cache() == 0
+        assert snugmem.stats().held_bytes == 0
+    """)

@@ -30,6 +30,8 @@ pub use framework::*;
 pub use pool::*;
 pub use resource::*;
 pub use sleep::*;
+#[doc(hidden)]
+pub use snugmem_framework;
 pub use status::*;
 pub use streams::*;
 pub use tracker::*;

@@ -13,8 +13,11 @@ use std::time::Duration;
 
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
-use snugmem_c as _;
 use snugmem_framework::{Error, Settings};
+
+// Checkouts that share a target folder overwrite each other's `snugmem-c`, whose files have no hash
+// in their names. That would link a second allocator. If this fails: `cargo clean -p snugmem-c`.
+const _: fn(snugmem_c::snugmem_framework::Settings) -> Settings = std::convert::identity;
 
 #[pymodule]
 mod _native {

@@ -8,13 +8,10 @@ use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use snugmem::{IoError, PagedPool, Request};
 
-use crate::books::{self, Block, Books, MOST_DEVICES};
+use crate::books::{Block, Books, MOST_DEVICES};
 use crate::routed::Routed;
 use crate::streams::Streams;
-use crate::{
-    DeviceStats, Error, EventKind, Gpu, Observer, PoolId, RawStream, Settings, Shortage, Summary,
-    Tag, lock,
-};
+use crate::{Error, EventKind, Gpu, PoolId, RawStream, Settings, Shortage, Tag, lock};
 
 type Open<G> = dyn Fn(usize, &Settings) -> Result<G, IoError> + Send + Sync;
 
@@ -242,71 +239,6 @@ impl<G: Gpu> Allocator<G> {
     /// When there is no such device, or the two cannot reach each other.
     pub fn grant_access(&self, device: usize, peer: usize) -> Result<(), Error> {
         Ok(self.device(device)?.pool.grant_access(peer)?)
-    }
-
-    /// A device's statistics, which are zero until it is used.
-    ///
-    /// # Errors
-    ///
-    /// When there is no such device.
-    pub fn stats(&self, device: usize) -> Result<DeviceStats, Error> {
-        Ok(self.books().account(device)?.stats)
-    }
-
-    /// Starts a device's peaks again from the present.
-    ///
-    /// # Errors
-    ///
-    /// When there is no such device.
-    pub fn reset_peaks(&self, device: usize) -> Result<(), Error> {
-        self.books()
-            .account(device)
-            .map(|account| account.stats.reset_peaks())
-    }
-
-    /// Starts a device's sums again from zero.
-    ///
-    /// # Errors
-    ///
-    /// When there is no such device.
-    pub fn reset_sums(&self, device: usize) -> Result<(), Error> {
-        self.books()
-            .account(device)
-            .map(|account| account.stats.reset_sums())
-    }
-
-    /// The figures of each device that has been used.
-    pub fn summaries(&self) -> Vec<Summary> {
-        let summary = |device: &Device<G>| {
-            let mut pool = device.pool.stats();
-            if pool.pending_bytes > 0 {
-                device.pool.poll();
-                pool = device.pool.stats();
-            }
-            let stats = self.books().accounts[device.number].stats;
-            Summary {
-                device: device.number,
-                pool,
-                peak_live_bytes: stats.requested_bytes[0].peak,
-                peak_held_bytes: stats.held_bytes[0].peak,
-                driver_time: device.gpu.driver_time(),
-            }
-        };
-        self.opened().map(summary).collect()
-    }
-
-    /// Tells `observer` of every allocation, use and free from now on.
-    pub fn observe(&self, observer: Observer) {
-        self.books().observers.push(observer);
-    }
-
-    /// Sets or removes the one observer that also hears which addresses are backed.
-    pub fn set_history(&self, history: Option<Observer>) {
-        let mut books = self.books();
-        for device in self.opened() {
-            books.accounts[device.number].backed = books::addresses(&device.pool.extents());
-        }
-        books.history = history;
     }
 
     #[inline]

@@ -21,6 +21,7 @@ mod stats;
 mod streams;
 #[cfg(test)]
 mod tests;
+mod watch;
 
 use std::sync::{LazyLock, Once};
 use std::thread;

@@ -48,7 +48,7 @@ impl<Site: Copy> Ledger<Site> {
             Err(error) => return Err(error.into()),
         };
         let returned = handle.size();
-        if returned >= size && returned <= self.limit.saturating_sub(self.counts.held_bytes) {
+        if returned >= size && returned <= self.under_limit() {
             self.counts.count_allocation(returned);
             return Ok(Some(handle));
         }

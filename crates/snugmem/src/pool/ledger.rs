@@ -107,8 +107,12 @@ impl<Site: Copy> Ledger<Site> {
 
     /// The bytes by which the pool can grow, as far as it can tell without trying.
     pub(super) fn room(&self, storage: &impl ComputeStorage) -> u64 {
-        let under_limit = self.limit.saturating_sub(self.counts.held_bytes);
-        under_limit.min(self.free_on(storage))
+        self.under_limit().min(self.free_on(storage))
+    }
+
+    /// The bytes by which the limit lets the pool grow.
+    pub(super) fn under_limit(&self) -> u64 {
+        self.limit.saturating_sub(self.counts.held_bytes)
     }
 
     pub(crate) fn stats(&self) -> Stats {

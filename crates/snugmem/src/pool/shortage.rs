@@ -80,14 +80,14 @@ pub(crate) struct Need {
     pub(super) growth: u64,
     /// The device's free bytes that the request may take.
     pub(super) free: u64,
-    pub(super) spill: Spill,
+    pub(super) spill: Allowance,
 }
 
 /// What spilling could do for a request.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Spill {
+pub(super) enum Allowance {
     Useless,
-    Needs(u64),
+    Needed(u64),
     HostIsFull,
 }
 
@@ -97,14 +97,14 @@ impl Need {
         Self {
             growth: request.bytes.next_multiple_of(2 << 20),
             free,
-            spill: Spill::Useless,
+            spill: Allowance::Useless,
         }
     }
 
     /// By how much the growth passes the limit or the free bytes.
     pub(super) fn shortfall<Site: Copy>(&self, ledger: &Ledger<Site>) -> u64 {
-        let under_limit = ledger.limit.saturating_sub(ledger.counts.held_bytes);
-        self.growth.saturating_sub(under_limit.min(self.free))
+        self.growth
+            .saturating_sub(ledger.under_limit().min(self.free))
     }
 }
 
@@ -126,7 +126,7 @@ pub(super) fn describe<S: ComputeStorage, E: Engine<S> + ?Sized>(
     let raised = stats.held_bytes + need.growth;
     let shortfall = need.shortfall(ledger).max(REMEDY_STEP);
     let remedy = match need.spill {
-        Spill::Needs(allowance) => Remedy::Spill(allowance),
+        Allowance::Needed(allowance) => Remedy::Spill(allowance),
         _ if raised > ledger.limit && need.growth <= need.free => Remedy::Limit(raised),
         _ if raised <= ledger.limit && Some(shortfall) <= outside_bytes => {
             Remedy::FreeOutside(shortfall)
@@ -140,7 +140,7 @@ pub(super) fn describe<S: ComputeStorage, E: Engine<S> + ?Sized>(
         held_bytes: stats.held_bytes,
         spilled_bytes: stats.spilled_bytes,
         sleeping_bytes: stats.sleeping_bytes,
-        is_host_full: need.spill == Spill::HostIsFull,
+        is_host_full: need.spill == Allowance::HostIsFull,
         outside_bytes,
         limit_bytes: ledger.limit(),
         tags,

@@ -120,8 +120,8 @@ impl<D: VirtualMemory> Tier<D> {
         })
     }
 
-    /// The idle pages in `location` that `heir` may have now, those at high addresses first: best fit favours
-    /// low addresses, so these are the least likely to be wanted where they are.
+    /// The idle pages in `location` that `heir` may have now, those at high addresses first: best
+    /// fit favours low addresses, so these are the least likely to be wanted where they are.
     pub(super) fn idle(
         &self,
         location: Location,

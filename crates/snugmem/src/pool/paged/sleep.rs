@@ -10,7 +10,7 @@ use super::arena::TagId;
 use super::pages::{Location, PageId, SlotId};
 use super::{Paged, SpaceId};
 use crate::placement::Lane;
-use crate::pool::shortage::{self, Need, Spill};
+use crate::pool::shortage::{self, Allowance, Need};
 use crate::pool::{Engine, Error};
 use crate::storage::{IoError, VirtualMemory};
 
@@ -189,7 +189,7 @@ impl<D: VirtualMemory> Paged<D> {
         Need {
             growth: bare.map(|(tier, _)| self.tiers[tier].page_size).sum(),
             free: self.device.available_memory().unwrap_or(u64::MAX),
-            spill: Spill::Useless,
+            spill: Allowance::Useless,
         }
     }
 
@@ -211,29 +211,30 @@ impl<D: VirtualMemory> Paged<D> {
         if self.device.available_host_memory().is_none() {
             return Err(IoError::Unsupported("saving to host memory").into());
         }
-        let needed_bytes: u64 = missing.iter().map(|&tier| self.tiers[tier].page_size).sum();
+        self.create_host_pages(&missing)
+            .inspect_err(|_| _ = self.trim_host())
+    }
+
+    /// Makes a spare host page for each entry of `tiers`.
+    fn create_host_pages(&mut self, tiers: &[usize]) -> Result<(), Error> {
+        let needed_bytes: u64 = tiers.iter().map(|&tier| self.tiers[tier].page_size).sum();
+        let short = |available_bytes| Error::OutOfHostMemory {
+            needed_bytes,
+            available_bytes,
+        };
         let mut made = 0;
-        for tier in missing {
+        for &tier in tiers {
             // Other processes may be saving too, so the host is asked before each page.
             let room = self.host_room();
+            if needed_bytes - made > room {
+                return Err(short(made + room));
+            }
             let (tier, counts) = (&mut self.tiers[tier], &mut self.ledger.counts);
-            let outcome = (needed_bytes - made <= room)
-                .then(|| tier.create(Location::Host, &mut self.device, counts));
-            let short = |available_bytes| Error::OutOfHostMemory {
-                needed_bytes,
-                available_bytes,
-            };
-            let error = match outcome {
-                Some(Ok(_)) => {
-                    made += tier.page_size;
-                    continue;
-                }
-                None => short(made + room),
-                Some(Err(IoError::OutOfMemory { .. })) => short(made),
-                Some(Err(error)) => error.into(),
-            };
-            _ = self.trim_host();
-            return Err(error);
+            match tier.create(Location::Host, &mut self.device, counts) {
+                Ok(_) => made += tier.page_size,
+                Err(IoError::OutOfMemory { .. }) => return Err(short(made)),
+                Err(error) => return Err(error.into()),
+            }
         }
         Ok(())
     }

@@ -7,7 +7,7 @@
 use super::pages::Location;
 use super::{Paged, SMALL_BLOCK, Want};
 use crate::placement::Lane;
-use crate::pool::shortage::{Need, Spill};
+use crate::pool::shortage::{Allowance, Need};
 use crate::pool::{Error, Grant, Refusal, Request, Spills};
 use crate::storage::VirtualMemory;
 
@@ -145,10 +145,8 @@ impl<D: VirtualMemory> Paged<D> {
     fn unsaved_host_bytes(&self) -> u64 {
         let saved = self.tiers.iter().map(|tier| {
             let sleeping = tier
-                .spaces
-                .iter()
-                .flatten()
-                .flat_map(|space| space.sleeping.values());
+                .reserved()
+                .flat_map(|(_, space)| space.sleeping.values());
             sleeping.flatten().count() as u64 * tier.page_size
         });
         self.ledger.counts.host_bytes - saved.sum::<u64>()
@@ -188,13 +186,13 @@ impl<D: VirtualMemory> Paged<D> {
         let on_host = bytes.saturating_sub(on_device).max(page_size);
         let allowance = (self.ledger.counts.spilled_bytes + on_host).max(self.tiers[1].page_size);
         let spill = if !request.may_spill || self.device.available_host_memory().is_none() {
-            Spill::Useless
+            Allowance::Useless
         } else if on_host > self.host_room() {
-            Spill::HostIsFull
+            Allowance::HostIsFull
         } else if allowance > self.ledger.allowance {
-            Spill::Needs(allowance)
+            Allowance::Needed(allowance)
         } else {
-            Spill::Useless
+            Allowance::Useless
         };
         Need {
             growth: bytes.saturating_sub(self.idle_in_others(None, Lane::OPEN)),

@@ -4,6 +4,8 @@ import atexit
 import functools
 import gc
 import os
+import weakref
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -11,98 +13,137 @@ from snugmem import _native
 from snugmem._messages import say_once
 from snugmem._stats import stats
 
-# CUDA's handles for the default stream, and for each thread's own.
-_NULL_STREAM, _LEGACY_STREAM, _PER_THREAD_STREAM = 0, 1, 2
+# The handles of the default stream are 0 and this.
+_LEGACY_STREAM = 1
 
-# A stream is kept alive by its blocks, and by being one of this many that were used last.
-_RECENT_STREAMS = 32
-
-_ByDevice = dict[int, list[_native.Block]]
+_LIMIT_IGNORED = "is ignored: it limits CuPy's own pool, and --limit limits snugmem's"
 
 
 def attach(cupy: ModuleType) -> None:
     """Takes over the allocator of a CuPy that has been imported. Older arrays stay valid."""
-    cupy.cuda.set_allocator(_Allocator(cupy.cuda).allocate)
+    cuda = cupy.cuda
+    pool = type("MemoryPool", (_Pool, cuda.MemoryPool), {})(cuda, cupy.get_default_memory_pool())
+    vars(cupy)["_default_memory_pool"] = pool
+    cuda.set_allocator(pool.malloc)
+    _announce_captures(cuda)
     # CUDA is unusable in a forked child, and may be gone when the last arrays are dropped.
     os.register_at_fork(after_in_child=_native.abandon_blocks)
     atexit.register(_native.abandon_blocks)
     if os.environ.get("CUPY_GPU_MEMORY_LIMIT"):
-        say_once("CUPY_GPU_MEMORY_LIMIT is ignored: it limits CuPy's own pool, which is not in use")
+        say_once(f"CUPY_GPU_MEMORY_LIMIT {_LIMIT_IGNORED}")
 
 
-class _Allocator:
-    def __init__(self, cuda: Any) -> None:
+class _Pool:
+    """What `get_default_memory_pool()` gives. Each call is for the current device.
+
+    Its figures include those of CuPy's own pool, which has the arrays from before `install()`.
+    """
+
+    def __init__(self, cuda: Any, own: Any) -> None:
+        super().__init__()
         self._cuda = cuda
-        self._keep = functools.lru_cache(_RECENT_STREAMS)(_native.KeptStream)
+        self._own = own
         self._of_unknown_graphs: list[_native.Block] = []
-        self._of_dropped_graphs: _ByDevice = {}
 
-    def allocate(self, size: int) -> Any:
-        """A `MemoryPointer` on the current device, for use on the current stream."""
+    def malloc(self, size: int) -> Any:
+        """A `MemoryPointer` for use on the current stream."""
         cuda = self._cuda
         if size == 0:
             return cuda.MemoryPointer(cuda.Memory(0), 0)
         device = cuda.runtime.getDevice()
         stream = cuda.get_current_stream(device)
         try:
-            block = self._block(device, size, stream)
+            block = _native.Block(device, size, stream.ptr)
         except MemoryError:
             block = self._block_after_collecting(device, size, stream)
-        if _is_capturing(stream):
-            self._keep_for_graph(device, block, stream)
+        if stream.ptr > _LEGACY_STREAM and stream.is_capturing():
+            self._keep_for_graph(block, stream)
         return cuda.MemoryPointer(cuda.UnownedMemory(block.address, size, block, device), 0)
 
-    def _block(self, device: int, size: int, stream: Any) -> _native.Block:
-        handle = stream.ptr
-        if handle in (_NULL_STREAM, _LEGACY_STREAM):
-            return _native.allocate(device, size, _NULL_STREAM, is_borrowed=False)
-        # `Stream.from_external` gives a `Stream` too, but a reference to it keeps nothing alive.
-        is_external = getattr(stream, "_foreign_stream_ref", None) is not None
-        if (
-            isinstance(stream, self._cuda.Stream)
-            and not is_external
-            and handle != _PER_THREAD_STREAM
-        ):
-            return self._keep(device, handle, stream).allocate(size)
-        return _native.allocate(device, size, handle, is_borrowed=True)
+    def used_bytes(self) -> int:
+        """The bytes of CuPy's arrays."""
+        return int(self._own.used_bytes()) + _native.used_bytes(self._cuda.runtime.getDevice())
+
+    def free_bytes(self) -> int:
+        """The bytes that are held, and that neither CuPy nor PyTorch is using."""
+        gpu = stats(self._cuda.runtime.getDevice())
+        on_gpu = gpu.live_bytes - gpu.spilled_bytes - gpu.sleeping_bytes
+        return int(self._own.free_bytes()) + max(gpu.held_bytes - max(on_gpu, 0), 0)
+
+    def total_bytes(self) -> int:
+        """The sum of those two."""
+        return self.used_bytes() + self.free_bytes()
+
+    def free_all_blocks(self, stream: Any = None) -> None:
+        """Gives all idle memory back, whichever stream last had it."""
+        self._own.free_all_blocks(stream)
+        _native.empty_cache(self._cuda.runtime.getDevice())
+
+    def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
+        """Only says that it does nothing."""
+        if size or fraction:
+            say_once(f"MemoryPool.set_limit {_LIMIT_IGNORED}")
 
     def _block_after_collecting(self, device: int, size: int, stream: Any) -> _native.Block:
-        """Tries again without the arrays that only cycles keep, and what dropped graphs used."""
+        """Tries again without the arrays that only cycles keep."""
         gc.collect()
-        if device in self._of_dropped_graphs and not _is_capturing(stream):
-            # They are taken out first, so the wait covers them all.
-            blocks = self._of_dropped_graphs.pop(device, None)
-            self._cuda.runtime.deviceSynchronize()
-            del blocks
         try:
-            return self._block(device, size, stream)
+            return _native.Block(device, size, stream.ptr)
         except MemoryError as error:
             raise self._cuda.memory.OutOfMemoryError(size, stats(device).held_bytes) from error
 
-    def _keep_for_graph(self, device: int, block: _native.Block, stream: Any) -> None:
+    def _keep_for_graph(self, block: _native.Block, stream: Any) -> None:
         """Keeps a block after its array is gone, since every launch of the graph uses it.
 
-        CuPy hands a list from the stream that began the capture to the graph, which tells when
-        the graph is dropped. Without that list, the block stays for good.
+        CuPy hands a list from the stream that began the capture to the graph, which drops it with
+        itself. Without that list, the block stays for good.
         """
+        block.record_use_anywhere()
         graphs_own = getattr(stream, "_graph_host_funcargs", None)
-        if graphs_own is None:
-            self._of_unknown_graphs.append(block)
-        else:
-            graphs_own.append(_Captured(device, block, self._of_dropped_graphs))
+        (self._of_unknown_graphs if graphs_own is None else graphs_own).append(block)
 
 
-class _Captured:
-    """A graph's hold on a block. A launch may outlast the graph, on any stream."""
+def _announce_captures(cuda: Any) -> None:
+    """Tells the runtime of each capture before it begins. The driver has no way to ask."""
+    captures: dict[int, _native.Capture] = {}
+    ends: dict[int, object] = {}
 
-    def __init__(self, device: int, block: _native.Block, dropped: _ByDevice) -> None:
-        self._device = device
-        self._block = block
-        self._dropped = dropped
+    def forget(handle: int) -> None:
+        captures.pop(handle, None)
+        ends.pop(handle, None)
 
-    def __del__(self) -> None:
-        self._dropped.setdefault(self._device, []).append(self._block)
+    def announcing(begin: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(begin)
+        def wrapper(stream: Any, *args: Any, **kwargs: Any) -> Any:
+            device = getattr(stream, "device_id", -1)
+            capture = _native.Capture(cuda.runtime.getDevice() if device < 0 else device)
+            try:
+                result = begin(stream, *args, **kwargs)
+            except BaseException:
+                # The traceback would keep it.
+                del capture
+                raise
+            captures[getattr(stream, "ptr", stream)] = capture
+            if type(stream) is cuda.Stream and getattr(stream, "_foreign_stream_ref", None) is None:
+                # CuPy destroys it with this object, and its capture along with it.
+                handle = stream.ptr
+                ends[handle] = weakref.ref(stream, lambda _: forget(handle))
+            return result
 
+        return wrapper
 
-def _is_capturing(stream: Any) -> bool:
-    return bool(stream.ptr > _LEGACY_STREAM and stream.is_capturing())
+    def ending(end: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(end)
+        def wrapper(stream: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return end(stream, *args, **kwargs)
+            finally:
+                forget(getattr(stream, "ptr", stream))
+
+        return wrapper
+
+    for kind in (cuda.Stream, cuda.ExternalStream):
+        kind.begin_capture = announcing(kind.begin_capture)
+        kind.end_capture = ending(kind.end_capture)
+    cuda.runtime.streamBeginCapture = announcing(cuda.runtime.streamBeginCapture)
+    cuda.runtime.streamEndCapture = ending(cuda.runtime.streamEndCapture)

@@ -81,5 +81,9 @@ def _report_unneeded_settings() -> None:
 
 
 def _is_honoured(key: str) -> bool:
-    """The shim reads the fraction, and pinned memory stays with PyTorch's host allocator."""
-    return key == "per_process_memory_fraction" or key.startswith("pinned_")
+    """The shim reads the fraction, and a capture always reuses the blocks that it safely can.
+
+    Pinned memory stays with PyTorch's host allocator.
+    """
+    honoured = ("per_process_memory_fraction", "graph_capture_record_stream_reuse")
+    return key in honoured or key.startswith("pinned_")

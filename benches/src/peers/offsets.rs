@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::Result;
 use crate::meter::{ALIGNMENT, Meter};
-use crate::placement::{Lane, Mark, Placement, SpanId};
+use crate::placement::{Lane, Mark, Placement, IntervalId};
 use crate::replay::Allocator;
 
 /// Counts the part of a range that has ever been used.
@@ -67,7 +67,7 @@ impl PlacementAlone {
 }
 
 impl Allocator for PlacementAlone {
-    type Block = SpanId;
+    type Block = IntervalId;
 
     fn new(meter: &Arc<Meter>, _streams: usize) -> Result<Self> {
         let mut placement = Placement::new();
@@ -77,7 +77,7 @@ impl Allocator for PlacementAlone {
     }
 
     #[inline]
-    fn allocate(&mut self, bytes: u64, _stream: usize) -> Result<SpanId> {
+    fn allocate(&mut self, bytes: u64, _stream: usize) -> Result<IntervalId> {
         let size = bytes.max(1).next_multiple_of(ALIGNMENT);
         let hole = self.0.best_fit(Self::MARK.lane, size, 1);
         let hole = hole.ok_or("it is full")?;
@@ -87,7 +87,7 @@ impl Allocator for PlacementAlone {
     }
 
     #[inline]
-    fn free(&mut self, block: SpanId) {
+    fn free(&mut self, block: IntervalId) {
         self.0.release(block, Self::MARK);
     }
 }

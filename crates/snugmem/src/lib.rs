@@ -57,23 +57,31 @@ extern crate alloc;
 #[cfg(any(feature = "std", test))]
 extern crate std;
 
+mod api;
 mod backend;
 pub mod conformance;
-mod face;
 mod placement;
 mod pool;
 mod storage;
 
+pub use api::*;
 pub use backend::*;
-pub use face::*;
-#[cfg(feature = "std")]
-#[doc(hidden)]
-pub use pool::Extent;
 pub use pool::{
     Chunked, Compaction, Config, Error, MemoryLock, OutOfMemory, Paged, Remedy, Request, Stats,
     Strategy, TagUsage,
 };
 pub use storage::*;
+
+/// What `snugmem-runtime` builds on. It has no stable interface.
+#[cfg(feature = "std")]
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::api::guarded::{Guard, Guarded, State};
+    pub use crate::pool::{
+        ArenaId, Backed, BlockId, Bytes, Change, DEFAULT_TAG, Grant, Refusal, SMALL_BLOCK, Segment,
+        Terms,
+    };
+}
 
 #[cfg(all(doctest, feature = "host", target_os = "linux"))]
 #[doc = include_str!("../README.md")]

@@ -1,7 +1,7 @@
-//! `snugmem._native`: the process's allocator and the `snugmem` command, for Python.
+//! `snugmem._native`: the process's runtime and the `snugmem` command, for Python.
 //!
-//! The library also exports the C ABI, which is how the PyTorch shim reaches the same allocator.
-//! Every call into the allocator lets go of the GIL, since it may wait for the GPU.
+//! The library also exports the runtime's C functions, which is how the PyTorch shim reaches it.
+//! Every call into the runtime lets go of the GIL, since it may wait for the GPU.
 
 mod block;
 mod recorder;
@@ -13,16 +13,12 @@ use std::time::Duration;
 
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
-use snugmem_framework::{Error, Settings};
-
-// Checkouts that share a target folder overwrite each other's `snugmem-c`, whose files have no hash
-// in their names. That would link a second allocator. If this fails: `cargo clean -p snugmem-c`.
-const _: fn(snugmem_c::snugmem_framework::Settings) -> Settings = std::convert::identity;
+use snugmem_runtime::{Error, Gpu, Settings, runtime};
 
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::block::{Block, KeptStream, abandon_blocks, allocate};
+    use super::block::{Block, Capture, abandon_blocks, empty_cache, used_bytes};
     #[pymodule_export]
     use super::recorder::{finish_trace, start_trace};
     #[pymodule_export]
@@ -35,7 +31,7 @@ mod _native {
     const __version__: &str = env!("CARGO_PKG_VERSION");
 }
 
-/// The exception for an error of the allocator.
+/// The exception for an error of the runtime.
 fn exception(error: Error) -> PyErr {
     match error {
         _ if error.is_out_of_memory() => PyMemoryError::new_err(error.to_string()),
@@ -65,7 +61,7 @@ struct Summary {
 /// The figures of each GPU that has been used.
 #[pyfunction]
 fn summaries(py: Python<'_>) -> Vec<Summary> {
-    py.detach(|| snugmem_framework::cuda().summaries())
+    py.detach(|| Vec::from_iter(runtime().opened().map(Gpu::summary)))
         .into_iter()
         .map(|gpu| Summary {
             device: gpu.device,
@@ -102,13 +98,13 @@ fn configure(
         headroom,
         release_after: release_after.map(Duration::from_secs_f64),
     };
-    py.detach(|| snugmem_framework::cuda().configure(settings));
+    py.detach(|| runtime().configure(settings));
 }
 
-/// Tells the allocator that this process is a forked child.
+/// Tells the runtime that this process is a forked child.
 #[pyfunction]
 fn note_fork() {
-    snugmem_framework::cuda().note_fork();
+    runtime().note_fork();
 }
 
 /// Runs any subcommand but `run`, and returns the exit status.

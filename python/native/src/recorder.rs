@@ -1,12 +1,12 @@
-//! Records the allocator's events, in one trace for each GPU.
+//! Records the runtime's events, in one trace for each GPU.
 
 use std::ffi::OsString;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{io, process};
 
 use pyo3::prelude::*;
-use snugmem_framework::{Event, EventKind};
+use snugmem_runtime::{Audience, Event, runtime};
 
 use crate::trace_file::TraceFile;
 
@@ -51,15 +51,7 @@ fn record(event: &Event) {
     let Some(recorder) = &mut *recorder() else {
         return;
     };
-    let (device, address) = (event.device, event.address);
-    match event.kind {
-        EventKind::Allocate => recorder
-            .file(device)
-            .allocate(address, event.bytes, event.stream),
-        EventKind::Use => recorder.file(device).record_use(address, event.stream),
-        EventKind::Free => recorder.file(device).free(address),
-        _ => {}
-    }
+    recorder.file(event.block.device).record(event);
 }
 
 /// Starts a trace, in place of any other. Further GPUs go between `stem` and `extension`.
@@ -70,7 +62,6 @@ pub(crate) fn start_trace(
     extension: OsString,
     create_now: bool,
 ) -> io::Result<()> {
-    static OBSERVE: Once = Once::new();
     py.detach(|| {
         let mut path = stem.clone();
         path.push(&extension);
@@ -85,7 +76,7 @@ pub(crate) fn start_trace(
             files: Vec::new(),
         });
         OWNER.store(process::id(), Ordering::Relaxed);
-        OBSERVE.call_once(|| snugmem_framework::cuda().observe(Box::new(record)));
+        runtime().listen(Audience::Trace, Some(Arc::new(record)));
         Ok(())
     })
 }

@@ -1,7 +1,7 @@
 //! Tags, and the calls that move the memory behind live blocks. `_sleep.py` describes them.
 
 use pyo3::prelude::*;
-use snugmem_framework::{Tag, cuda};
+use snugmem_runtime::{Tag, runtime};
 
 use crate::exception;
 
@@ -18,7 +18,7 @@ impl OuterTag {
 
 #[pyfunction]
 pub(crate) fn enter_tag(py: Python<'_>, name: &str) -> OuterTag {
-    OuterTag(py.detach(|| cuda().tag(name)).make_current())
+    OuterTag(py.detach(|| runtime().tag(name)).make_current())
 }
 
 #[pyfunction]
@@ -29,26 +29,27 @@ pub(crate) fn sleep(
 ) -> PyResult<()> {
     let (tags, discard) = (tags.as_deref().map(names), names(&discard));
     // SAFETY: `snugmem.sleep` asks this of its caller, and the host never touches these blocks.
-    py.detach(|| unsafe { cuda().sleep(tags.as_deref(), &discard) })
+    py.detach(|| unsafe { runtime().sleep(tags.as_deref(), &discard) })
         .map_err(exception)
 }
 
 #[pyfunction]
 pub(crate) fn wake(py: Python<'_>, tags: Option<Vec<String>>) -> PyResult<()> {
     let tags = tags.as_deref().map(names);
-    py.detach(|| cuda().wake(tags.as_deref()))
+    py.detach(|| runtime().wake(tags.as_deref()))
         .map_err(exception)
 }
 
 #[pyfunction]
 pub(crate) fn unspill(py: Python<'_>) -> PyResult<u64> {
     // SAFETY: `snugmem.unspill` asks this of its caller, and the host never touches these blocks.
-    py.detach(|| unsafe { cuda().unspill() }).map_err(exception)
+    py.detach(|| unsafe { runtime().unspill() })
+        .map_err(exception)
 }
 
 #[pyfunction]
 pub(crate) fn trim_host(py: Python<'_>) -> PyResult<u64> {
-    py.detach(|| cuda().trim_host()).map_err(exception)
+    py.detach(|| runtime().trim_host()).map_err(exception)
 }
 
 fn names(tags: &[String]) -> Vec<&str> {

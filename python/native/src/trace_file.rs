@@ -11,6 +11,7 @@ use std::path::PathBuf;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use snugmem_runtime::{Event, EventKind};
 
 const BATCH_BYTES: usize = 64 << 10;
 
@@ -21,10 +22,9 @@ pub(crate) struct TraceFile {
     /// Nothing is written after a failure, since the rows that follow would make no sense.
     failure: Option<io::Error>,
     batch: String,
-    /// The ids of the live blocks, by address.
-    ids: HashMap<u64, u64>,
-    next_id: u64,
-    /// The number of each stream, by handle. The default stream is 0.
+    /// That of the block whose id is 0.
+    first_serial: Option<u64>,
+    /// The number of each stream, by the runtime's id. The default stream is 0.
     streams: HashMap<u64, usize>,
 }
 
@@ -35,29 +35,30 @@ impl TraceFile {
             file: None,
             failure: None,
             batch: "op,id,bytes,stream\n".to_owned(),
-            ids: HashMap::new(),
-            next_id: 0,
+            first_serial: None,
             streams: HashMap::from([(0, 0)]),
         }
     }
 
-    pub(crate) fn allocate(&mut self, address: u64, bytes: u64, stream: u64) {
-        let (id, stream) = (self.next_id, self.stream(stream));
-        self.next_id += 1;
-        self.ids.insert(address, id);
-        self.row(format_args!("a,{id},{bytes},{stream}"));
-    }
-
-    pub(crate) fn record_use(&mut self, address: u64, stream: u64) {
-        if let Some(&id) = self.ids.get(&address) {
-            let stream = self.stream(stream);
-            self.row(format_args!("u,{id},,{stream}"));
+    /// Blocks from before the trace's start are left out.
+    pub(crate) fn record(&mut self, &Event { kind, block }: &Event) {
+        if kind == EventKind::Allocate {
+            self.first_serial.get_or_insert(block.serial);
         }
-    }
-
-    pub(crate) fn free(&mut self, address: u64) {
-        if let Some(id) = self.ids.remove(&address) {
-            self.row(format_args!("f,{id},,"));
+        let id = self
+            .first_serial
+            .and_then(|it| block.serial.checked_sub(it));
+        match (kind, id) {
+            (EventKind::Allocate, Some(id)) => {
+                let stream = self.stream(block.stream_id);
+                self.row(format_args!("a,{id},{},{stream}", block.bytes));
+            }
+            (EventKind::Use, Some(id)) => {
+                let stream = self.stream(block.stream_id);
+                self.row(format_args!("u,{id},,{stream}"));
+            }
+            (EventKind::Free, Some(id)) => self.row(format_args!("f,{id},,")),
+            _ => {}
         }
     }
 
@@ -70,9 +71,9 @@ impl TraceFile {
         })
     }
 
-    fn stream(&mut self, handle: u64) -> usize {
+    fn stream(&mut self, id: u64) -> usize {
         let next = self.streams.len();
-        *self.streams.entry(handle).or_insert(next)
+        *self.streams.entry(id).or_insert(next)
     }
 
     fn row(&mut self, row: fmt::Arguments<'_>) {

@@ -1,4 +1,4 @@
-// PyTorch's CUDA allocator interface over snugmem's C ABI. It translates, and decides nothing.
+// PyTorch's CUDA allocator interface over snugmem's runtime. It translates, and decides nothing.
 
 #include <c10/core/impl/GPUTrace.h>
 #include <c10/cuda/CUDAException.h>
@@ -20,7 +20,7 @@ void free_block(void* pointer);
 
 void free_uncached(void* pointer) { C10_CUDA_CHECK(cudaFree(pointer)); }
 
-c10::Device gpu(int32_t index) { return {c10::kCUDA, static_cast<DeviceIndex>(index)}; }
+c10::Device gpu(size_t index) { return {c10::kCUDA, static_cast<DeviceIndex>(index)}; }
 
 // NCCL may hang if the pages under a range that it has registered change.
 void refuse_nccl_hook() {
@@ -47,21 +47,29 @@ void read_backend_setting() {
   }
 }
 
+// PyTorch keeps the tensors that it sent to other processes until it is asked about them.
+void ask_others_to_free() noexcept {
+  auto* registry = c10::FreeCudaMemoryCallbacksRegistry();
+  for (const auto& name : registry->Keys()) {
+    try {
+      registry->Create(name)->Execute();
+    } catch (const std::exception& error) {
+      TORCH_WARN("snugmem: ", name, " failed to free memory: ", error.what());
+    }
+  }
+}
+
 // The live blocks of a private pool.
 struct Checkpoint : caching::AllocatorState {
   MempoolId_t pool;
-  std::vector<snugmem_framework_live_block> blocks;
+  std::vector<Block> blocks;
 
   Checkpoint(DeviceIndex device, MempoolId_t id) : pool(id) {
-    auto visit = [&](const snugmem_framework_segment& segment) {
-      if (segment.device == device && from_pool(segment.pool) == pool) {
-        blocks.insert(blocks.end(), segment.blocks, segment.blocks + segment.block_count);
+    visit_segments([&](const Segment& segment, auto live) {
+      if (gpu(segment.device).index() == device && from_pool(segment.pool) == pool) {
+        blocks.insert(blocks.end(), live.begin(), live.end());
       }
-    };
-    const auto call = [](void* it, const snugmem_framework_segment* segment) noexcept {
-      (*static_cast<decltype(visit)*>(it))(*segment);
-    };
-    check(snugmem_framework_visit_segments(call, &visit));
+    });
   }
 };
 
@@ -93,8 +101,7 @@ class Allocator final : public caching::CUDAAllocator {
       void* pointer = allocate_uncached(bytes);
       return {pointer, pointer, free_uncached, gpu(device)};
     }
-    void* pointer =
-        allocate_block(device, bytes, to_stream(c10::cuda::getCurrentCUDAStream(device)));
+    void* pointer = allocate_block(device, bytes, current_stream(device));
     return {pointer, pointer, free_block, gpu(device)};
   }
 
@@ -102,7 +109,7 @@ class Allocator final : public caching::CUDAAllocator {
 
   void* raw_alloc_with_stream(size_t bytes, cudaStream_t stream) override {
     if (!is_enabled_) return allocate_uncached(bytes);
-    return allocate_block(c10::cuda::current_device(), bytes, {stream, false});
+    return allocate_block(c10::cuda::current_device(), bytes, {address_of(stream), false});
   }
 
   void raw_delete(void* pointer) override { raw_deleter()(pointer); }
@@ -116,21 +123,21 @@ class Allocator final : public caching::CUDAAllocator {
     if (const auto* trace = c10::impl::GPUTrace::get_trace()) {
       (*trace)->trace_gpu_memory_deallocation(c10::kCUDA, address_of(pointer));
     }
-    auto block = SNUGMEM_INIT(snugmem_framework_block);
-    check(snugmem_framework_free(address_of(pointer), &block));
-    report(block, -1);
+    Receipt receipt;
+    check(snugmem_runtime_free(address_of(pointer), &receipt));
+    drop_note(receipt.note);
+    report(receipt, -1);
   }
 
   void recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) override {
     if (!data.get() || data.get_deleter() != free_block) return;
-    check(snugmem_framework_record_use(address_of(data.get()), stream.device_index(),
+    check(snugmem_runtime_record_use(address_of(data.get()), stream.device_index(),
                                        to_stream(stream)));
   }
 
   void* getBaseAllocation(void* pointer, size_t* size) override {
-    uint64_t bytes = 0;
-    check(snugmem_framework_get_size(address_of(pointer), &bytes));
-    if (size) *size = bytes;
+    const Block block = block_at(pointer);
+    if (size) *size = rounded(block.bytes);
     return pointer;
   }
 
@@ -140,31 +147,27 @@ class Allocator final : public caching::CUDAAllocator {
 
   // Limits and statistics
 
-  void emptyCache(MempoolId_t) override {
+  void emptyCache(MempoolId_t pool) override {
     History::Scope scope(history_, RecordContext::ALL);
-    check(snugmem_framework_empty_cache());
+    check(snugmem_runtime_empty_cache(to_pool(pool)));
   }
 
-  double getMemoryFraction(DeviceIndex device) override {
-    double fraction = 1;
-    check(snugmem_framework_get_fraction(device, &fraction));
-    return fraction;
-  }
+  double getMemoryFraction(DeviceIndex device) override { return snugmem_runtime_fraction(device); }
 
   void setMemoryFraction(double fraction, DeviceIndex device) override {
-    check(snugmem_framework_set_fraction(device, fraction));
+    check(snugmem_runtime_set_fraction(device, fraction));
   }
 
   void cacheInfo(DeviceIndex device, size_t* largest_block) override {
     uint64_t room = 0;
-    check(snugmem_framework_get_room(device, &room));
+    check(snugmem_runtime_room(device, &room));
     *largest_block = std::max<size_t>(*largest_block, room);
   }
 
   caching::DeviceStats getDeviceStats(DeviceIndex device) override {
-    auto from = SNUGMEM_INIT(snugmem_framework_stats);
-    check(snugmem_framework_get_stats(device, &from));
+    Stats from{};
     caching::DeviceStats to{};
+    check(snugmem_runtime_stats(device, &from, private_pool_visitor(to), &to));
     for (size_t i = 0; i < 3; ++i) {
       to.active[i] = to.allocation[i] = to_stat(from.blocks[i]);
       to.active_bytes[i] = to.allocated_bytes[i] = to_stat(from.allocated_bytes[i]);
@@ -182,14 +185,14 @@ class Allocator final : public caching::CUDAAllocator {
   }
 
   void resetAccumulatedStats(DeviceIndex device) override {
-    check(snugmem_framework_reset_sums(device));
+    check(snugmem_runtime_reset_sums(device));
   }
-  void resetPeakStats(DeviceIndex device) override { check(snugmem_framework_reset_peaks(device)); }
+  void resetPeakStats(DeviceIndex device) override { check(snugmem_runtime_reset_peaks(device)); }
 
   std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
     std::vector<caching::StreamSegmentSize> sizes;
     for (const auto& it : segments()) {
-      if (it.device == device) sizes.emplace_back(nullptr, !it.is_large, it.total_size);
+      if (it.device == device) sizes.emplace_back(static_cast<cudaStream_t>(it.stream), !it.is_large, it.total_size);
     }
     return sizes;
   }
@@ -213,25 +216,62 @@ class Allocator final : public caching::CUDAAllocator {
     diversions_.end(device, pool);
   }
 
+  void markCaptureBegin(DeviceIndex device) {
+    check(snugmem_runtime_begin_capture(device));
+    ++marked_captures_[device];
+  }
+
+  void markCaptureEnd(DeviceIndex device) {
+    TORCH_CHECK(marked_captures_[device] > 0, "markCaptureEnd: no capture is under way");
+    --marked_captures_[device];
+    check(snugmem_runtime_end_capture(device));
+  }
+
+  bool isCaptureContext(DeviceIndex device) {
+    return marked_captures_[device] > 0 && Diversions::is_capturing(device);
+  }
+
+  c10::DataPtr allocateWithAddress(size_t bytes, void* address) {
+    const DeviceIndex device = c10::cuda::current_device();
+    if (bytes == 0) return {nullptr, nullptr, free_block, gpu(device)};
+    History::Scope scope(history_, RecordContext::STATE);
+    const Order order = order_for(device, bytes, current_stream(device), scope);
+    Receipt receipt;
+    const Status status = snugmem_runtime_allocate_at(address_of(address), &order, &receipt);
+    return {address, finish(status, order, receipt), free_block, gpu(device)};
+  }
+
+  // Pages have sizes of their own here, and can always be shared, so those two do not matter.
+  void restoreExpandableSegment(DeviceIndex device, cudaStream_t stream, MempoolId_t pool,
+                                bool is_small, size_t address, size_t bytes, size_t /*page_size*/,
+                                caching::Expandable_Segments_Handle_Type,
+                                const std::vector<std::pair<size_t, size_t>>& mapped) {
+    History::Scope scope(history_, RecordContext::STATE);
+    const Order order{size_t(device), bytes, {address_of(stream), false}, to_pool(pool), 0};
+    std::vector<Extent> extents;
+    for (const auto& [offset, size] : mapped) extents.push_back({offset, size});
+    check(snugmem_runtime_restore_space(address, &order, is_small, extents.data(), extents.size()));
+  }
+
   void createOrIncrefPool(DeviceIndex device, MempoolId_t pool,
                           std::shared_ptr<CUDAAllocator> custom) override {
     TORCH_CHECK_NOT_IMPLEMENTED(!custom,
                                 "snugmem does not support a MemPool with a custom allocator");
-    check(snugmem_framework_retain_pool(device, to_pool(pool)));
+    check(snugmem_runtime_retain_pool(device, to_pool(pool)));
   }
 
   void releasePool(DeviceIndex device, MempoolId_t pool) override {
-    check(snugmem_framework_release_pool(device, to_pool(pool)));
+    diversions_.release(device, pool);
   }
 
   int getPoolUseCount(DeviceIndex device, MempoolId_t pool) override {
     uint32_t users = 0;
-    check(snugmem_framework_get_pool_users(device, to_pool(pool), &users));
+    check(snugmem_runtime_pool_users(device, to_pool(pool), &users));
     return users;
   }
 
-  void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool lends) override {
-    check(snugmem_framework_set_pool_lends(device, to_pool(pool), lends));
+  void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool is_offered) override {
+    check(snugmem_runtime_offer_pool(device, to_pool(pool), is_offered));
   }
 
   // Not splitting is a defence against fragmented segments, which snugmem does not have.
@@ -260,11 +300,12 @@ class Allocator final : public caching::CUDAAllocator {
     for (const auto& live : Checkpoint(device, wanted->pool).blocks) {
       free(delta.ptrs_freed.emplace_back(pointer_to(live.address)));
     }
-    for (const auto& live : wanted->blocks) {
-      auto block = SNUGMEM_INIT(snugmem_framework_block);
-      check(snugmem_framework_allocate_at(device, live.address, live.requested_bytes,
-                                          {live.stream, false}, to_pool(wanted->pool), &block));
-      void* pointer = announce(block);
+    for (Block block : wanted->blocks) {
+      block.note = scope.note();
+      Receipt receipt;
+      const Status status = snugmem_runtime_restore_block(&block, &receipt);
+      const Order order{block.device, block.bytes, {block.stream, false}, block.pool, block.note};
+      void* pointer = finish(status, order, receipt);
       delta.dataptrs_allocd.emplace_back(pointer, pointer, free_block, gpu(device));
     }
     return delta;
@@ -280,7 +321,7 @@ class Allocator final : public caching::CUDAAllocator {
     } else {
       C10_CUDA_CHECK(status);
     }
-    check(snugmem_framework_grant_access(target, device));
+    check(snugmem_runtime_grant_access(target, device));
   }
 
   // Without peer access, a plain copy cannot cross between devices' mapped memory.
@@ -293,18 +334,20 @@ class Allocator final : public caching::CUDAAllocator {
   }
 
   caching::ShareableHandle shareIpcHandle(void* pointer) override {
-    auto ticket = SNUGMEM_INIT(snugmem_framework_ticket);
-    check(snugmem_framework_share(address_of(pointer), &ticket));
-    return {static_cast<ptrdiff_t>(ticket.offset), ticket.text};
+    char ticket[128];
+    uint64_t offset = 0;
+    check(snugmem_runtime_share(address_of(pointer), &ticket, &offset));
+    return {static_cast<ptrdiff_t>(offset), ticket};
   }
 
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
-    if (!snugmem_framework_is_ticket(handle.c_str()))
-      return original_->getIpcDevPtr(std::move(handle));
-    snugmem_framework_shared* shared = nullptr;
-    check(snugmem_framework_open_shared(c10::cuda::current_device(), handle.c_str(), &shared));
-    return {pointer_to(snugmem_framework_shared_address(shared)),
-            [shared](void*) { snugmem_framework_close_shared(shared); }};
+    const void* received = nullptr;
+    uint64_t address = 0;
+    check(snugmem_runtime_receive(c10::cuda::current_device(), handle.data(), handle.size(),
+                                  &received, &address));
+    if (received) return {pointer_to(address), [=](void*) { snugmem_runtime_close(received); }};
+    std::call_once(original_started_, [&] { original_->init(c10::cuda::device_count()); });
+    return original_->getIpcDevPtr(std::move(handle));
   }
 
   // History
@@ -343,23 +386,67 @@ class Allocator final : public caching::CUDAAllocator {
   }
   std::string getUserMetadata() override { return History::user_metadata(); }
   bool supportsUserMetadata() { return true; }
-  Context getContextForPointer(const void* pointer) { return history_.context_of(pointer); }
+
+  Context getContextForPointer(const void* pointer) {
+    Block block{};
+    snugmem_runtime_block(address_of(pointer), &block);
+    return context_of(block.note);
+  }
+
+  void annotateMemory(const void* pointer, const std::string& metadata) {
+    History::Scope scope(history_, RecordContext::ALLOC);
+    annotate<caching::TraceEntry>(block_at(pointer), metadata);
+  }
 
  private:
-  void* allocate_block(DeviceIndex device, size_t bytes, snugmem_framework_stream stream) {
+  void* allocate_block(DeviceIndex device, size_t bytes, RawStream stream) {
     if (bytes == 0) return nullptr;
     bind_context_once(device);
     History::Scope scope(history_, RecordContext::STATE);
-    const auto pool = diversions_.pool_for(device, static_cast<cudaStream_t>(stream.handle));
-    auto block = SNUGMEM_INIT(snugmem_framework_block);
-    snugmem_status status;
-    do {
-      status = snugmem_framework_allocate(device, bytes, stream, pool, &block);
-    } while (status == SNUGMEM_STATUS_OUT_OF_MEMORY && ask_others_to_free());
-    if (status == SNUGMEM_STATUS_OUT_OF_MEMORY)
-      fail(device, bytes, stream.handle, snugmem_last_error());
-    check(status);
-    return announce(block);
+    const Order order = order_for(device, bytes, stream, scope);
+    Receipt receipt;
+    return finish(snugmem_runtime_allocate(&order, ask_others_to_free, &receipt), order, receipt);
+  }
+
+  Order order_for(DeviceIndex device, size_t bytes, RawStream stream, const History::Scope& scope) {
+    const auto handle = static_cast<cudaStream_t>(pointer_to(stream.handle));
+    return {size_t(device), bytes, stream, diversions_.pool_for(device, handle), scope.note()};
+  }
+
+  // Tells PyTorch's tools of a new block, or throws.
+  void* finish(Status status, const Order& order, const Receipt& receipt) {
+    if (status != Status::Ok) fail(status, order);
+    if (const auto* trace = c10::impl::GPUTrace::get_trace()) {
+      (*trace)->trace_gpu_memory_allocation(c10::kCUDA, receipt.address);
+    }
+    report(receipt, 1);
+    return pointer_to(receipt.address);
+  }
+
+  static RawStream current_stream(DeviceIndex device) {
+    return to_stream(c10::cuda::getCurrentCUDAStream(device));
+  }
+
+  static Block block_at(const void* pointer) {
+    Block block;
+    check(snugmem_runtime_block(address_of(pointer), &block));
+    return block;
+  }
+
+  template <class Entry>
+  void annotate(const Block& block, const std::string& metadata) {
+    if constexpr (requires { Entry::ANNOTATE; }) history_.record(Entry::ANNOTATE, block, metadata);
+  }
+
+  template <class To>
+  static auto private_pool_visitor(To& to) -> void (*)(void*, PoolId, const Stat*) {
+    if constexpr (requires { to.reserved_bytes_by_private_pools; }) {
+      return [](void* stats, PoolId pool, const Stat* held) {
+        auto& reserved = static_cast<To*>(stats)->reserved_bytes_by_private_pools[from_pool(pool)];
+        for (size_t i = 0; i < 3; ++i) reserved[i] = to_stat(held[i]);
+      };
+    }
+    return nullptr;
   }
 
   static void* allocate_uncached(size_t bytes) {
@@ -376,43 +463,32 @@ class Allocator final : public caching::CUDAAllocator {
     bound_devices_ |= bit;
   }
 
-  // PyTorch keeps the tensors that it sent to other processes until it is asked about them.
-  static bool ask_others_to_free() {
-    bool has_freed = false;
-    auto* registry = c10::FreeCudaMemoryCallbacksRegistry();
-    for (const auto& name : registry->Keys()) has_freed |= registry->Create(name)->Execute();
-    return has_freed;
-  }
-
-  [[noreturn]] void fail(DeviceIndex device, size_t bytes, void* stream, std::string message) {
-    const auto [free_bytes, total_bytes] = getMemoryInfo(device);
+  [[noreturn]] [[gnu::cold]] void fail(Status status, const Order& order) {
+    drop_note(order.note);
+    if (status != Status::OutOfMemory) check(status);
+    const std::string message = snugmem_runtime_last_error();
+    const DeviceIndex device = gpu(order.device).index();
+    const size_t free_bytes = getMemoryInfo(device).first;
     const auto stats = getDeviceStats(device);
-    history_.note(caching::TraceEntry::OOM, device, free_bytes, bytes, stream);
-    c10::reportOutOfMemoryToProfiler(bytes, stats.allocated_bytes[0].current,
+    const Block refused{order.device, free_bytes, order.bytes, order.stream.handle};
+    history_.record(caching::TraceEntry::OOM, refused, History::user_metadata());
+    c10::reportOutOfMemoryToProfiler(order.bytes, stats.allocated_bytes[0].current,
                                      stats.reserved_bytes[0].current, gpu(device));
+    uint64_t allowed_bytes = 0;
+    check(snugmem_runtime_allowed_bytes(device, &allowed_bytes));
     std::unique_lock lock(mutex_);
     const auto observers = observers_;
     lock.unlock();
-    for (const auto& observer : observers)
-      observer(device, bytes, total_bytes * getMemoryFraction(device), free_bytes);
+    for (const auto& observer : observers) observer(device, order.bytes, allowed_bytes, free_bytes);
     C10_THROW_ERROR(OutOfMemoryError, message);
   }
 
-  static void* announce(const snugmem_framework_block& block) {
-    if (const auto* trace = c10::impl::GPUTrace::get_trace()) {
-      (*trace)->trace_gpu_memory_allocation(c10::kCUDA, block.address);
-    }
-    report(block, 1);
-    return pointer_to(block.address);
+  static void report(const Receipt& it, int64_t sign) {
+    c10::reportMemoryUsageToProfiler(pointer_to(it.address), sign * static_cast<int64_t>(it.bytes),
+                                     it.allocated_bytes, it.held_bytes, gpu(it.device));
   }
 
-  static void report(const snugmem_framework_block& block, int64_t sign) {
-    c10::reportMemoryUsageToProfiler(pointer_to(block.address),
-                                     sign * static_cast<int64_t>(block.bytes),
-                                     block.allocated_bytes, block.held_bytes, gpu(block.device));
-  }
-
-  static c10::CachingAllocator::Stat to_stat(const snugmem_framework_stat& from) {
+  static c10::CachingAllocator::Stat to_stat(const Stat& from) {
     c10::CachingAllocator::Stat to;
     to.current = from.current;
     to.peak = from.peak;
@@ -423,8 +499,10 @@ class Allocator final : public caching::CUDAAllocator {
 
   // It opens the tensors of processes that run without snugmem.
   CUDAAllocator* const original_;
+  std::once_flag original_started_;
   std::atomic<int> device_count_{0};
   std::atomic<bool> is_enabled_{true};
+  std::array<std::atomic<int>, C10_COMPILE_TIME_MAX_GPUS> marked_captures_{};
   std::atomic<uint64_t> bound_devices_{0};
   Diversions diversions_;
   History history_;

@@ -49,7 +49,7 @@ def _fingerprint(build: TorchBuild) -> str:
     sources = [
         (path.name, path.read_bytes())
         for path in sorted(compiler.SOURCES.iterdir())
-        if path.suffix in (".cpp", ".hpp", ".h")
+        if path.suffix in (".cpp", ".hpp")
     ]
     return hashlib.sha256(repr((versions, compiler.FLAGS, sources)).encode()).hexdigest()[:16]
 

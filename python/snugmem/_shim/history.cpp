@@ -14,25 +14,31 @@ void add_gap(caching::SegmentInfo& segment, size_t bytes) {
   if (bytes > 0) segment.blocks.emplace_back().size = bytes;
 }
 
-void add_segment(void* list, const snugmem_framework_segment* from) noexcept {
-  auto& segment = static_cast<std::vector<caching::SegmentInfo>*>(list)->emplace_back();
-  segment.device = static_cast<c10::DeviceIndex>(from->device);
-  segment.address = from->address;
-  segment.total_size = from->bytes;
-  segment.is_large = !from->is_small;
+// A few fields are there only in some versions of PyTorch, which `auto` leaves until its use.
+void describe(auto& segment, const Segment& from, std::span<const Block> blocks) {
+  segment.device = static_cast<c10::DeviceIndex>(from.device);
+  segment.address = from.address;
+  segment.total_size = from.bytes;
+  segment.stream = static_cast<decltype(segment.stream)>(pointer_to(from.stream));
+  segment.is_large = !from.is_small;
   segment.is_expandable = true;
-  segment.owner_private_pool_id = from_pool(from->pool);
+  segment.owner_private_pool_id = from_pool(from.pool);
+  if constexpr (requires { segment.expandable_segment_base; }) {
+    segment.expandable_segment_base = from.space_address;
+    segment.expandable_reservation_size = from.space_bytes;
+    segment.expandable_segment_size = from.granule;
+  }
   size_t end = segment.address;
-  for (size_t i = 0; i < from->block_count; ++i) {
-    const auto& live = from->blocks[i];
+  for (const Block& live : blocks) {
     add_gap(segment, live.address - end);
     auto& block = segment.blocks.emplace_back();
-    block.size = live.bytes;
-    block.requested_size = live.requested_bytes;
+    block.size = rounded(live.bytes);
+    block.requested_size = live.bytes;
     block.allocated = block.active = true;
-    segment.requested_size += live.requested_bytes;
-    segment.active_size = segment.allocated_size += live.bytes;
-    end = live.address + live.bytes;
+    block.context_when_allocated = context_of(live.note);
+    segment.requested_size += live.bytes;
+    segment.active_size = segment.allocated_size += block.size;
+    end = live.address + block.size;
   }
   add_gap(segment, segment.address + segment.total_size - end);
 }
@@ -46,7 +52,7 @@ void keep_last(std::deque<Entry>& entries, size_t most) {
 
 std::vector<caching::SegmentInfo> segments() {
   std::vector<caching::SegmentInfo> list;
-  check(snugmem_framework_visit_segments(add_segment, &list));
+  visit_segments([&](auto& from, auto blocks) { describe(list.emplace_back(), from, blocks); });
   return list;
 }
 
@@ -58,6 +64,8 @@ void History::Scope::enter(const History& history) {
 }
 
 void History::Scope::leave() { current_context = std::move(outer_); }
+
+uint64_t History::Scope::new_note() { return address_of(new Context(current_context)); }
 
 std::string& History::user_metadata() {
   thread_local std::string metadata;
@@ -83,7 +91,6 @@ void History::configure(bool is_enabled, caching::CreateContextFn gather, size_t
     gather_ = is_enabled ? gather : nullptr;
     level_ = is_enabled ? level : RecordContext::NEVER;
     is_enabled_ = is_enabled;
-    if (!is_enabled) block_contexts_.clear();
     if (!is_enabled || should_clear) {
       entries_.clear();
       annotations_.clear();
@@ -104,51 +111,43 @@ void History::listen() {
   std::unique_lock lock(mutex_);
   const bool is_wanted = is_enabled_ || !trackers_.empty();
   lock.unlock();
-  check(snugmem_framework_set_history(is_wanted ? hear : nullptr, this));
+  snugmem_runtime_listen(is_wanted ? hear : nullptr, this);
 }
 
-void History::hear(void* history, const snugmem_framework_event* event) noexcept {
+void History::hear(void* history, const Event* event) noexcept {
   auto& self = *static_cast<History*>(history);
+  const Block& block = event->block;
+  const Context context = current_context ? current_context : context_of(block.note);
+  const auto add = [&](TraceEntry::Action it) { self.add(it, block, context, user_metadata()); };
   std::lock_guard lock(self.mutex_);
-  Context context = current_context;
   switch (event->kind) {
-    case SNUGMEM_FRAMEWORK_EVENT_KIND_ALLOCATE:
-      if (context) self.block_contexts_[event->address] = context;
-      return self.add(TraceEntry::ALLOC, *event, context);
-    case SNUGMEM_FRAMEWORK_EVENT_KIND_FREE:
-      if (auto born = self.block_contexts_.extract(event->address); born && !context) {
-        context = born.mapped();
-      }
-      self.add(TraceEntry::FREE_REQUESTED, *event, context);
-      return self.add(TraceEntry::FREE_COMPLETED, *event, context);
-    case SNUGMEM_FRAMEWORK_EVENT_KIND_MAP:
-      return self.add(TraceEntry::SEGMENT_MAP, *event, context);
-    case SNUGMEM_FRAMEWORK_EVENT_KIND_UNMAP:
-      return self.add(TraceEntry::SEGMENT_UNMAP, *event, context);
-    default:
+    case EventKind::Allocate:
+      return add(TraceEntry::ALLOC);
+    case EventKind::Free:
+      add(TraceEntry::FREE_REQUESTED);
+      return add(TraceEntry::FREE_COMPLETED);
+    case EventKind::Map:
+      return add(TraceEntry::SEGMENT_MAP);
+    case EventKind::Unmap:
+      return add(TraceEntry::SEGMENT_UNMAP);
+    case EventKind::Use:
       return;
   }
 }
 
-void History::note(TraceEntry::Action action, c10::DeviceIndex device, size_t address, size_t bytes,
-                   void* stream) {
-  snugmem_framework_event event{};
-  event.device = device;
-  event.address = address;
-  event.bytes = bytes;
-  event.stream = stream;
+void History::record(TraceEntry::Action action, const Block& block, const std::string& metadata) {
   std::lock_guard lock(mutex_);
-  add(action, event, current_context);
+  add(action, block, current_context, metadata);
 }
 
-void History::add(TraceEntry::Action action, const snugmem_framework_event& event,
-                  Context context) {
-  const auto device = static_cast<c10::DeviceIndex>(event.device);
+void History::add(TraceEntry::Action action, const Block& block, Context context,
+                  const std::string& metadata) {
+  const auto device = static_cast<c10::DeviceIndex>(block.device);
   const auto& compiling = compile_contexts();
-  TraceEntry entry(action, device, event.address, event.bytes, event.stream, from_pool(event.pool),
-                   c10::getApproximateTime(),
+  TraceEntry entry(action, device, block.address, block.bytes, pointer_to(block.stream),
+                   from_pool(block.pool), c10::getApproximateTime(),
                    level_ >= RecordContext::ALLOC ? std::move(context) : nullptr,
-                   compiling.empty() ? "N/A" : compiling.back(), user_metadata());
+                   compiling.empty() ? "N/A" : compiling.back(), metadata);
   for (const auto& tracker : trackers_) tracker(entry);
   if (is_enabled_ && !skipped_.count(action)) {
     entries_[device].push_back(std::move(entry));
@@ -165,33 +164,21 @@ void History::annotate(const std::vector<std::pair<std::string, std::string>>& m
   keep_last(annotations_, most_entries_);
 }
 
-Context History::context_of(const void* block) {
-  std::lock_guard lock(mutex_);
-  const auto found = block_contexts_.find(address_of(block));
-  return found == block_contexts_.end() ? nullptr : found->second;
-}
-
 caching::SnapshotInfo History::snapshot(c10::MempoolId_t pool, bool with_traces, int devices) {
   caching::SnapshotInfo snapshot{};
   snapshot.segments = segments();
   if (pool != c10::MempoolId_t{0, 0}) {
     std::erase_if(snapshot.segments, [&](auto& it) { return it.owner_private_pool_id != pool; });
   }
-  std::map<c10::DeviceIndex, size_t> active_bytes;
-  for (auto& segment : snapshot.segments) {
-    size_t address = segment.address;
-    for (auto& block : segment.blocks) {
-      if (block.allocated) block.context_when_allocated = context_of(pointer_to(address));
-      address += block.size;
-    }
-    active_bytes[segment.device] += segment.active_size;
+  std::map<size_t, size_t> active_bytes;
+  for (auto& segment : snapshot.segments) active_bytes[segment.device] += segment.active_size;
+  for (const auto& [device, bytes] : active_bytes) {
+    record(TraceEntry::SNAPSHOT, {.device = device, .bytes = bytes}, user_metadata());
   }
-  for (const auto& [device, bytes] : active_bytes)
-    note(TraceEntry::SNAPSHOT, device, 0, bytes, nullptr);
 
   auto& config = snapshot.config_metadata;
   config.max_split_size = std::numeric_limits<size_t>::max();
-  config.expandable_segments = true;
+  config.expandable_segments = config.graph_capture_record_stream_reuse = true;
   config.last_allocator_settings =
       c10::CachingAllocator::AcceleratorAllocatorConfig::last_allocator_settings();
   config.pinned_num_register_threads = caching::CUDAAllocatorConfig::pinned_num_register_threads();

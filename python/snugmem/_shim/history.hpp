@@ -15,10 +15,17 @@ using Context = std::shared_ptr<c10::GatheredContext>;
 // Every device's segments, with their blocks and the gaps between them.
 std::vector<caching::SegmentInfo> segments();
 
+// A block's note is the stack that allocated it, or zero.
+inline Context context_of(uint64_t note) {
+  return note ? *static_cast<Context*>(pointer_to(note)) : nullptr;
+}
+
+inline void drop_note(uint64_t note) { delete static_cast<Context*>(pointer_to(note)); }
+
 class History {
  public:
   // Gives the caller's stack to the events that this thread causes while it lives.
-  // Gathering a stack takes the GIL, so it cannot wait until the allocator's lock is held.
+  // Gathering a stack takes the GIL, so it cannot wait until a GPU's lock is held.
   class Scope {
    public:
     Scope(const History& history, caching::RecordContext level) {
@@ -30,9 +37,13 @@ class History {
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
 
+    // The note for a new block.
+    uint64_t note() const { return is_entered_ ? new_note() : 0; }
+
    private:
     void enter(const History& history);
     void leave();
+    static uint64_t new_note();
     bool is_entered_ = false;
     Context outer_;
   };
@@ -42,10 +53,8 @@ class History {
                  const std::vector<std::string>& skipped);
   bool is_enabled() const { return is_enabled_; }
   void attach(caching::AllocatorTraceTracker tracker);
-  void note(caching::TraceEntry::Action action, c10::DeviceIndex device, size_t address,
-            size_t bytes, void* stream);
+  void record(caching::TraceEntry::Action action, const Block& block, const std::string& metadata);
   void annotate(const std::vector<std::pair<std::string, std::string>>& metadata);
-  Context context_of(const void* block);
   caching::SnapshotInfo snapshot(c10::MempoolId_t pool, bool with_traces, int devices);
 
   // These go into the entries that this thread causes.
@@ -53,22 +62,21 @@ class History {
   static std::vector<std::string>& compile_contexts();
 
  private:
-  static void hear(void* history, const snugmem_framework_event* event) noexcept;
+  static void hear(void* history, const Event* event) noexcept;
   void listen();
-  void add(caching::TraceEntry::Action action, const snugmem_framework_event& event,
-           Context context);
+  void add(caching::TraceEntry::Action action, const Block& block, Context context,
+           const std::string& metadata);
 
   std::atomic<bool> is_enabled_{false};
   std::atomic<caching::RecordContext> level_{caching::RecordContext::NEVER};
   std::atomic<caching::CreateContextFn> gather_{nullptr};
 
-  // Taken after the allocator's lock, so nothing calls the allocator while holding it.
+  // Taken after a GPU's lock, so nothing calls the runtime while holding it.
   std::mutex mutex_;
   size_t most_entries_ = 1;
   std::unordered_set<int> skipped_;
   std::map<c10::DeviceIndex, std::deque<caching::TraceEntry>> entries_;
   std::deque<c10::CachingDeviceAllocator::AnnotationEntry> annotations_;
-  std::unordered_map<uint64_t, Context> block_contexts_;
   std::vector<caching::AllocatorTraceTracker> trackers_;
   c10::ApproximateClockToUnixTimeConverter clock_;
 };

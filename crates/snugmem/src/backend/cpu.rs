@@ -3,7 +3,7 @@
 use core::alloc::Layout;
 use core::ptr::NonNull;
 
-use crate::face::resource::check_request;
+use crate::api::resource::check_request;
 use crate::{Allocation, Error, HostAccessible, IoError, MemoryResource, ResourceId};
 
 /// Aligned host memory from the global allocator. All instances are equal.

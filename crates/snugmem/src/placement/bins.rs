@@ -11,9 +11,9 @@
 //!
 //! The bitmaps find a bin in constant time, and most bins have one hole at most. The tree makes
 //! the fit exact, which matters because tensor sizes repeat. It is a treap whose priorities are
-//! hashed from the span's id, so its depth is logarithmic in whatever order holes arrive.
+//! hashed from the interval's id, so its depth is logarithmic in whatever order holes arrive.
 
-use super::span::{Rank, SpanId, Spans};
+use super::interval::{IntervalId, Intervals, Rank};
 
 const STEP_BITS: u32 = 4;
 const BINS: usize = 64 << STEP_BITS;
@@ -22,7 +22,7 @@ const BINS: usize = 64 << STEP_BITS;
 pub(super) struct Bins {
     summary: u32,
     words: [u64; BINS / 64],
-    roots: [SpanId; BINS],
+    roots: [IntervalId; BINS],
 }
 
 /// A size's exponent, followed by the bits after its leading one. Monotonic in `size`.
@@ -38,7 +38,7 @@ impl Bins {
         Self {
             summary: 0,
             words: [0; BINS / 64],
-            roots: [SpanId::NONE; BINS],
+            roots: [IntervalId::NONE; BINS],
         }
     }
 
@@ -47,60 +47,63 @@ impl Bins {
     }
 
     #[inline(always)]
-    pub(super) fn insert(&mut self, spans: &mut Spans, hole: SpanId) {
-        let span = &mut spans[hole];
-        (span.smaller, span.larger) = (SpanId::NONE, SpanId::NONE);
-        let bin = bin_of(span.size);
+    pub(super) fn insert(&mut self, intervals: &mut Intervals, hole: IntervalId) {
+        let interval = &mut intervals[hole];
+        (interval.smaller, interval.larger) = (IntervalId::NONE, IntervalId::NONE);
+        let bin = bin_of(interval.size);
         self.words[bin / 64] |= 1 << (bin % 64);
         self.summary |= 1 << (bin / 64);
         self.roots[bin] = match self.roots[bin].get() {
             None => hole,
-            Some(root) => insert(spans, root, hole),
+            Some(root) => insert(intervals, root, hole),
         };
     }
 
     #[inline(always)]
-    pub(super) fn remove(&mut self, spans: &mut Spans, hole: SpanId) {
-        let span = &spans[hole];
-        let bin = bin_of(span.size);
+    pub(super) fn remove(&mut self, intervals: &mut Intervals, hole: IntervalId) {
+        let interval = &intervals[hole];
+        let bin = bin_of(interval.size);
         let root = self.roots[bin];
-        if root != hole || span.smaller != SpanId::NONE || span.larger != SpanId::NONE {
-            self.roots[bin] = remove(spans, root, hole);
+        if root != hole
+            || interval.smaller != IntervalId::NONE
+            || interval.larger != IntervalId::NONE
+        {
+            self.roots[bin] = remove(intervals, root, hole);
             return;
         }
-        self.roots[bin] = SpanId::NONE;
+        self.roots[bin] = IntervalId::NONE;
         self.words[bin / 64] &= !(1 << (bin % 64));
         self.summary &= !(u32::from(self.words[bin / 64] == 0) << (bin / 64));
     }
 
     /// The first hole whose rank is at least `rank`.
     #[inline(always)]
-    pub(super) fn first_from(&self, spans: &Spans, rank: Rank) -> Option<SpanId> {
+    pub(super) fn first_from(&self, intervals: &Intervals, rank: Rank) -> Option<IntervalId> {
         let bin = bin_of(rank.0);
         let (mut node, mut found) = (self.roots[bin], None);
-        while node != SpanId::NONE {
-            if spans[node].rank() >= rank {
+        while node != IntervalId::NONE {
+            if intervals[node].rank() >= rank {
                 found = Some(node);
-                node = spans[node].smaller;
+                node = intervals[node].smaller;
             } else {
-                node = spans[node].larger;
+                node = intervals[node].larger;
             }
         }
         if found.is_some() {
             return found;
         }
         let mut first = self.roots[self.next_bin(bin)?];
-        while let Some(smaller) = spans[first].smaller.get() {
+        while let Some(smaller) = intervals[first].smaller.get() {
             first = smaller;
         }
         Some(first)
     }
 
     /// The largest hole.
-    pub(super) fn last(&self, spans: &Spans) -> Option<SpanId> {
+    pub(super) fn last(&self, intervals: &Intervals) -> Option<IntervalId> {
         let word = self.summary.checked_ilog2()? as usize;
         let mut last = self.roots[word * 64 + self.words[word].ilog2() as usize];
-        while let Some(larger) = spans[last].larger.get() {
+        while let Some(larger) = intervals[last].larger.get() {
             last = larger;
         }
         Some(last)
@@ -120,65 +123,65 @@ impl Bins {
 }
 
 /// A parent's priority is never below its children's.
-fn priority(id: SpanId) -> u32 {
+fn priority(id: IntervalId) -> u32 {
     let mixed = id.0.wrapping_mul(0x9e37_79b1);
     (mixed ^ (mixed >> 15)).wrapping_mul(0x85eb_ca6b)
 }
 
 /// Adds `hole` to a tree, and returns the new root.
-fn insert(spans: &mut Spans, root: SpanId, hole: SpanId) -> SpanId {
-    let rank = spans[hole].rank();
-    if root == SpanId::NONE || priority(hole) > priority(root) {
-        (spans[hole].smaller, spans[hole].larger) = divide(spans, root, rank);
+fn insert(intervals: &mut Intervals, root: IntervalId, hole: IntervalId) -> IntervalId {
+    let rank = intervals[hole].rank();
+    if root == IntervalId::NONE || priority(hole) > priority(root) {
+        (intervals[hole].smaller, intervals[hole].larger) = divide(intervals, root, rank);
         return hole;
     }
-    if rank < spans[root].rank() {
-        spans[root].smaller = insert(spans, spans[root].smaller, hole);
+    if rank < intervals[root].rank() {
+        intervals[root].smaller = insert(intervals, intervals[root].smaller, hole);
     } else {
-        spans[root].larger = insert(spans, spans[root].larger, hole);
+        intervals[root].larger = insert(intervals, intervals[root].larger, hole);
     }
     root
 }
 
 /// Takes `hole` out of a tree that has it, and returns the new root.
-fn remove(spans: &mut Spans, root: SpanId, hole: SpanId) -> SpanId {
+fn remove(intervals: &mut Intervals, root: IntervalId, hole: IntervalId) -> IntervalId {
     if root == hole {
-        return join(spans, spans[hole].smaller, spans[hole].larger);
+        return join(intervals, intervals[hole].smaller, intervals[hole].larger);
     }
-    if spans[hole].rank() < spans[root].rank() {
-        spans[root].smaller = remove(spans, spans[root].smaller, hole);
+    if intervals[hole].rank() < intervals[root].rank() {
+        intervals[root].smaller = remove(intervals, intervals[root].smaller, hole);
     } else {
-        spans[root].larger = remove(spans, spans[root].larger, hole);
+        intervals[root].larger = remove(intervals, intervals[root].larger, hole);
     }
     root
 }
 
 /// Divides a tree into the holes below `rank` and the rest.
-fn divide(spans: &mut Spans, root: SpanId, rank: Rank) -> (SpanId, SpanId) {
-    if root == SpanId::NONE {
+fn divide(intervals: &mut Intervals, root: IntervalId, rank: Rank) -> (IntervalId, IntervalId) {
+    if root == IntervalId::NONE {
         (root, root)
-    } else if spans[root].rank() < rank {
-        let (low, high) = divide(spans, spans[root].larger, rank);
-        spans[root].larger = low;
+    } else if intervals[root].rank() < rank {
+        let (low, high) = divide(intervals, intervals[root].larger, rank);
+        intervals[root].larger = low;
         (root, high)
     } else {
-        let (low, high) = divide(spans, spans[root].smaller, rank);
-        spans[root].smaller = high;
+        let (low, high) = divide(intervals, intervals[root].smaller, rank);
+        intervals[root].smaller = high;
         (low, root)
     }
 }
 
 /// Joins two trees, where all of `low` ranks below all of `high`.
-fn join(spans: &mut Spans, low: SpanId, high: SpanId) -> SpanId {
-    if low == SpanId::NONE {
+fn join(intervals: &mut Intervals, low: IntervalId, high: IntervalId) -> IntervalId {
+    if low == IntervalId::NONE {
         high
-    } else if high == SpanId::NONE {
+    } else if high == IntervalId::NONE {
         low
     } else if priority(low) > priority(high) {
-        spans[low].larger = join(spans, spans[low].larger, high);
+        intervals[low].larger = join(intervals, intervals[low].larger, high);
         low
     } else {
-        spans[high].smaller = join(spans, low, spans[high].smaller);
+        intervals[high].smaller = join(intervals, low, intervals[high].smaller);
         high
     }
 }

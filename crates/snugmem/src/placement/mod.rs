@@ -1,7 +1,7 @@
 //! Which offset a request gets: exact best fit, with holes merged as they are freed.
 //!
 //! ```text
-//!           one region: spans in address order, linked both ways
+//!           one region: intervals in address order, linked both ways
 //! |-- taken --|---- hole ----|- hole -|-- taken --|------ hole ------|
 //!                 lane 1        open                     lane 2
 //! ```
@@ -12,7 +12,7 @@
 #![forbid(unsafe_code)]
 
 mod bins;
-mod span;
+mod interval;
 #[cfg(test)]
 mod tests;
 
@@ -22,16 +22,16 @@ use core::iter;
 use core::ops::Index;
 
 use bins::Bins;
-pub(crate) use span::{Lane, Mark, Span, SpanId};
-use span::{Rank, Spans};
+pub(crate) use interval::{Interval, IntervalId, Lane, Mark};
+use interval::{Intervals, Rank};
 
-/// Regions that do not overlap, each cut into spans.
+/// Regions that do not overlap, each cut into intervals.
 ///
-/// Two holes of one lane never touch. When spans are split or merged the lowest keeps its id, so
-/// the id of a region's first span names the region for good.
+/// Two holes of one lane never touch. When intervals are split or merged the lowest keeps its id, so
+/// the id of a region's first interval names the region for good.
 #[derive(Debug)]
 pub(crate) struct Placement {
-    spans: Spans,
+    intervals: Intervals,
     /// By lane; made when the lane first has a hole.
     lanes: Vec<Option<Box<LaneHoles>>>,
     /// Every lane but the open one that has holes, and some that no longer do.
@@ -49,40 +49,41 @@ struct LaneHoles {
 impl Placement {
     pub(crate) const fn new() -> Self {
         Self {
-            spans: Spans::new(),
+            intervals: Intervals::new(),
             lanes: Vec::new(),
             listed: Vec::new(),
         }
     }
 
-    /// Adds a region as one taken span, ready to be split or released.
-    pub(crate) fn add_region(&mut self, offset: u64, size: u64) -> SpanId {
+    /// Adds a region as one taken interval, ready to be split or released.
+    pub(crate) fn add_region(&mut self, offset: u64, size: u64) -> IntervalId {
         debug_assert!(size > 0 && offset.checked_add(size).is_some());
-        self.spans.add(offset, size, SpanId::NONE, SpanId::NONE)
+        self.intervals
+            .add(offset, size, IntervalId::NONE, IntervalId::NONE)
     }
 
     /// Removes a region, whatever is in it.
-    pub(crate) fn remove_region(&mut self, first: SpanId) {
+    pub(crate) fn remove_region(&mut self, first: IntervalId) {
         let mut next = Some(first);
-        while let Some(span) = next {
-            next = self.above(span);
-            if self[span].mark().is_some() {
-                self.unfile(span);
+        while let Some(interval) = next {
+            next = self.above(interval);
+            if self[interval].mark().is_some() {
+                self.unfile(interval);
             }
-            self.spans.remove(span);
+            self.intervals.remove(interval);
         }
     }
 
-    /// The spans of a region, in address order.
-    pub(crate) fn region(&self, first: SpanId) -> impl Iterator<Item = SpanId> {
-        iter::successors(Some(first), |&span| self.above(span))
+    /// The intervals of a region, in address order.
+    pub(crate) fn region(&self, first: IntervalId) -> impl Iterator<Item = IntervalId> {
+        iter::successors(Some(first), |&interval| self.above(interval))
     }
 
     /// The smallest hole that `lane` may take and that has `size` bytes, the lowest on a tie.
     ///
     /// If alignment rules that hole out, this gives the smallest that fits wherever it starts.
     #[inline(always)]
-    pub(crate) fn best_fit(&self, lane: Lane, size: u64, align: u64) -> Option<SpanId> {
+    pub(crate) fn best_fit(&self, lane: Lane, size: u64, align: u64) -> Option<IntervalId> {
         let best = self.first_from(lane, (size, 0))?;
         if lowest_start(&self[best], size, align).is_some() {
             return Some(best);
@@ -91,7 +92,7 @@ impl Placement {
     }
 
     /// The holes that `lane` may take and that have `size` bytes, best first.
-    pub(crate) fn fits(&self, lane: Lane, size: u64) -> impl Iterator<Item = SpanId> {
+    pub(crate) fn fits(&self, lane: Lane, size: u64) -> impl Iterator<Item = IntervalId> {
         iter::successors(self.first_from(lane, (size, 0)), move |&hole| {
             self.first_from(lane, (self[hole].size, self[hole].offset + 1))
         })
@@ -103,8 +104,8 @@ impl Placement {
     }
 
     /// The largest hole that `lane` may take.
-    pub(crate) fn largest(&self, lane: Lane) -> Option<SpanId> {
-        let last = |lane| self.bins(lane)?.last(&self.spans);
+    pub(crate) fn largest(&self, lane: Lane) -> Option<IntervalId> {
+        let last = |lane| self.bins(lane)?.last(&self.intervals);
         last(lane)
             .into_iter()
             .chain(last(Lane::OPEN))
@@ -113,8 +114,8 @@ impl Placement {
 
     /// Takes `size` bytes at `offset` out of a hole. What is left keeps the hole's mark.
     #[inline(always)]
-    pub(crate) fn take(&mut self, hole: SpanId, offset: u64, size: u64) -> SpanId {
-        let Span { lane, epoch, .. } = self[hole];
+    pub(crate) fn take(&mut self, hole: IntervalId, offset: u64, size: u64) -> IntervalId {
+        let Interval { lane, epoch, .. } = self[hole];
         let mark = Mark { lane, epoch };
         self.unfile(hole);
         let mut taken = hole;
@@ -129,52 +130,52 @@ impl Placement {
         taken
     }
 
-    /// Cuts a taken span in two at `offset`, and returns the upper part.
+    /// Cuts a taken interval in two at `offset`, and returns the upper part.
     #[inline(always)]
-    pub(crate) fn split(&mut self, span: SpanId, offset: u64) -> SpanId {
-        let whole = self[span];
+    pub(crate) fn split(&mut self, interval: IntervalId, offset: u64) -> IntervalId {
+        let whole = self[interval];
         debug_assert!(whole.lane == Lane::TAKEN && whole.offset < offset && offset < whole.end());
         let upper = self
-            .spans
-            .add(offset, whole.end() - offset, span, whole.above);
+            .intervals
+            .add(offset, whole.end() - offset, interval, whole.above);
         if let Some(above) = whole.above.get() {
-            self.spans[above].below = upper;
+            self.intervals[above].below = upper;
         }
-        self.spans[span].size = offset - whole.offset;
-        self.spans[span].above = upper;
+        self.intervals[interval].size = offset - whole.offset;
+        self.intervals[interval].above = upper;
         upper
     }
 
-    /// Turns a taken span into a hole, and returns that hole.
+    /// Turns a taken interval into a hole, and returns that hole.
     ///
     /// It swallows the holes beside it that its lane may take, open ones too: a lane must be able
     /// to use all its adjacent room for one request.
     #[inline(always)]
-    pub(crate) fn release(&mut self, mut span: SpanId, mut mark: Mark) -> SpanId {
-        debug_assert!(self[span].lane == Lane::TAKEN);
+    pub(crate) fn release(&mut self, mut interval: IntervalId, mut mark: Mark) -> IntervalId {
+        debug_assert!(self[interval].lane == Lane::TAKEN);
         while let Some(above) = self
-            .above(span)
+            .above(interval)
             .filter(|&id| self[id].is_free_for(mark.lane))
         {
             mark.epoch = mark.epoch.max(self[above].epoch);
             self.unfile(above);
-            self.merge(span, above);
+            self.merge(interval, above);
         }
         while let Some(below) = self
-            .below(span)
+            .below(interval)
             .filter(|&id| self[id].is_free_for(mark.lane))
         {
             mark.epoch = mark.epoch.max(self[below].epoch);
             self.unfile(below);
-            self.merge(below, span);
-            span = below;
+            self.merge(below, interval);
+            interval = below;
         }
-        self.file(span, mark);
-        span
+        self.file(interval, mark);
+        interval
     }
 
     /// Gives a hole another mark, and returns the hole that it has become part of.
-    pub(crate) fn remark(&mut self, hole: SpanId, mark: Mark) -> SpanId {
+    pub(crate) fn remark(&mut self, hole: IntervalId, mark: Mark) -> IntervalId {
         self.unfile(hole);
         self.release(hole, mark)
     }
@@ -195,7 +196,7 @@ impl Placement {
             let mut from = (0, 0);
             while let Some(hole) = self
                 .bins(lane)
-                .and_then(|b| b.first_from(&self.spans, from))
+                .and_then(|b| b.first_from(&self.intervals, from))
             {
                 from = (self[hole].size, self[hole].offset + 1);
                 if self[hole].epoch <= passed {
@@ -209,14 +210,44 @@ impl Placement {
         holes.is_listed
     }
 
-    #[inline]
-    pub(crate) fn below(&self, span: SpanId) -> Option<SpanId> {
-        self[span].below.get()
+    /// Panics unless the regions that begin with `firsts` are whole, and an interval is in a lane's
+    /// bins if and only if it is a hole of that lane.
+    pub(crate) fn check_invariants(&self, firsts: impl Iterator<Item = IntervalId>) {
+        let mut holes = Vec::new();
+        for first in firsts {
+            assert_eq!(self.below(first), None);
+            for id in self.region(first) {
+                let interval = &self[id];
+                assert!(interval.size > 0);
+                if let Some(above) = self.above(id) {
+                    assert_eq!(self.below(above), Some(id));
+                    assert_eq!(self[above].offset, interval.end());
+                    assert!(interval.mark().is_none() || interval.lane != self[above].lane);
+                }
+                holes.extend(interval.mark().map(|mark| (mark.lane, interval.rank())));
+            }
+        }
+        holes.sort_unstable();
+        let filed = (0..self.lanes.len() as u32).map(Lane).flat_map(|lane| {
+            let next = move |&hole: &IntervalId| {
+                self.first_in(lane, (self[hole].size, self[hole].offset + 1))
+            };
+            let holes = iter::successors(self.first_in(lane, (0, 0)), next);
+            holes.map(move |hole| (lane, self[hole].rank()))
+        });
+        assert_eq!(Vec::from_iter(filed), holes);
+        let is_listed = |lane| lane == Lane::OPEN || self.listed.contains(&lane);
+        assert!(holes.iter().all(|&(lane, _)| is_listed(lane)));
     }
 
     #[inline]
-    pub(crate) fn above(&self, span: SpanId) -> Option<SpanId> {
-        self[span].above.get()
+    pub(crate) fn below(&self, interval: IntervalId) -> Option<IntervalId> {
+        self[interval].below.get()
+    }
+
+    #[inline]
+    pub(crate) fn above(&self, interval: IntervalId) -> Option<IntervalId> {
+        self[interval].above.get()
     }
 
     #[inline]
@@ -231,7 +262,7 @@ impl Placement {
     }
 
     #[inline(always)]
-    fn first_from(&self, lane: Lane, rank: Rank) -> Option<SpanId> {
+    fn first_from(&self, lane: Lane, rank: Rank) -> Option<IntervalId> {
         match (self.first_in(lane, rank), self.first_in(Lane::OPEN, rank)) {
             (Some(own), Some(open)) if self[open].rank() < self[own].rank() => Some(open),
             (own, open) => own.or(open),
@@ -239,23 +270,28 @@ impl Placement {
     }
 
     #[inline(always)]
-    fn first_in(&self, lane: Lane, rank: Rank) -> Option<SpanId> {
+    fn first_in(&self, lane: Lane, rank: Rank) -> Option<IntervalId> {
         let bins = self.bins(lane).filter(|bins| !bins.is_empty())?;
-        bins.first_from(&self.spans, rank)
+        bins.first_from(&self.intervals, rank)
     }
 
-    /// Makes a taken span a hole, without merging.
+    /// Makes a taken interval a hole, without merging.
     #[inline(always)]
-    fn file(&mut self, span: SpanId, mark: Mark) {
-        (self.spans[span].lane, self.spans[span].epoch) = (mark.lane, mark.epoch);
+    fn file(&mut self, interval: IntervalId, mark: Mark) {
+        (
+            self.intervals[interval].lane,
+            self.intervals[interval].epoch,
+        ) = (mark.lane, mark.epoch);
         match self.lanes.get_mut(mark.lane.index()) {
-            Some(Some(holes)) if holes.is_listed => holes.bins.insert(&mut self.spans, span),
-            _ => self.file_first(span, mark.lane),
+            Some(Some(holes)) if holes.is_listed => {
+                holes.bins.insert(&mut self.intervals, interval)
+            }
+            _ => self.file_first(interval, mark.lane),
         }
     }
 
     #[cold]
-    fn file_first(&mut self, span: SpanId, lane: Lane) {
+    fn file_first(&mut self, interval: IntervalId, lane: Lane) {
         if self.lanes.len() <= lane.index() {
             self.lanes.resize_with(lane.index() + 1, || None);
         }
@@ -266,42 +302,42 @@ impl Placement {
                 opened: 0,
             })
         });
-        holes.bins.insert(&mut self.spans, span);
+        holes.bins.insert(&mut self.intervals, interval);
         holes.is_listed = true;
         if lane != Lane::OPEN {
             self.listed.push(lane);
         }
     }
 
-    /// Makes a hole a taken span.
+    /// Makes a hole a taken interval.
     #[inline(always)]
-    fn unfile(&mut self, hole: SpanId) {
-        let lane = core::mem::replace(&mut self.spans[hole].lane, Lane::TAKEN);
+    fn unfile(&mut self, hole: IntervalId) {
+        let lane = core::mem::replace(&mut self.intervals[hole].lane, Lane::TAKEN);
         let holes = self.lanes[lane.index()]
             .as_mut()
             .expect("a hole's lane has bins");
-        holes.bins.remove(&mut self.spans, hole);
+        holes.bins.remove(&mut self.intervals, hole);
     }
 
-    /// Joins two taken spans that touch.
+    /// Joins two taken intervals that touch.
     #[inline(always)]
-    fn merge(&mut self, lower: SpanId, upper: SpanId) {
-        let Span { size, above, .. } = self[upper];
-        self.spans[lower].size += size;
-        self.spans[lower].above = above;
+    fn merge(&mut self, lower: IntervalId, upper: IntervalId) {
+        let Interval { size, above, .. } = self[upper];
+        self.intervals[lower].size += size;
+        self.intervals[lower].above = above;
         if let Some(above) = above.get() {
-            self.spans[above].below = lower;
+            self.intervals[above].below = lower;
         }
-        self.spans.remove(upper);
+        self.intervals.remove(upper);
     }
 }
 
-impl Index<SpanId> for Placement {
-    type Output = Span;
+impl Index<IntervalId> for Placement {
+    type Output = Interval;
 
     #[inline]
-    fn index(&self, id: SpanId) -> &Span {
-        &self.spans[id]
+    fn index(&self, id: IntervalId) -> &Interval {
+        &self.intervals[id]
     }
 }
 
@@ -311,13 +347,14 @@ pub(crate) fn align_up(offset: u64, align: u64) -> Option<u64> {
     Some(offset.checked_add(align - 1)? & !(align - 1))
 }
 
-/// The lowest aligned offset at which `size` bytes fit in `span`.
+/// The lowest aligned offset at which `size` bytes fit in `interval`.
 #[inline]
-pub(crate) fn lowest_start(span: &Span, size: u64, align: u64) -> Option<u64> {
-    align_up(span.offset, align).filter(|&start| start <= span.end() && span.end() - start >= size)
+pub(crate) fn lowest_start(interval: &Interval, size: u64, align: u64) -> Option<u64> {
+    align_up(interval.offset, align)
+        .filter(|&start| start <= interval.end() && interval.end() - start >= size)
 }
 
-/// The highest aligned offset at which `size` bytes fit in `span`.
-pub(crate) fn highest_start(span: &Span, size: u64, align: u64) -> Option<u64> {
-    Some(span.end().checked_sub(size)? & !(align - 1)).filter(|&start| start >= span.offset)
+/// The highest aligned offset at which `size` bytes fit in `interval`.
+pub(crate) fn highest_start(interval: &Interval, size: u64, align: u64) -> Option<u64> {
+    Some(interval.end().checked_sub(size)? & !(align - 1)).filter(|&start| start >= interval.offset)
 }

@@ -12,20 +12,20 @@ const fn mark(lane: u32, epoch: u64) -> Mark {
     }
 }
 
-fn one_hole(offset: u64, size: u64) -> (Placement, SpanId) {
+fn one_hole(offset: u64, size: u64) -> (Placement, IntervalId) {
     let mut placement = Placement::new();
     let region = placement.add_region(offset, size);
     placement.release(region, Mark::OPEN);
     (placement, region)
 }
 
-fn allocate(placement: &mut Placement, lane: u32, size: u64, align: u64) -> Option<SpanId> {
+fn allocate(placement: &mut Placement, lane: u32, size: u64, align: u64) -> Option<IntervalId> {
     let hole = placement.best_fit(Lane(lane), size, align)?;
     let offset = lowest_start(&placement[hole], size, align).unwrap();
     Some(placement.take(hole, offset, size))
 }
 
-fn spans(placement: &Placement, region: SpanId) -> Vec<Span> {
+fn intervals(placement: &Placement, region: IntervalId) -> Vec<Interval> {
     placement.region(region).map(|id| placement[id]).collect()
 }
 
@@ -75,7 +75,7 @@ fn a_hole_serves_other_lanes_only_once_its_epoch_has_passed() {
 
 #[test]
 fn equal_holes_in_address_order_make_a_shallow_tree() {
-    fn depth(placement: &Placement, node: SpanId) -> u32 {
+    fn depth(placement: &Placement, node: IntervalId) -> u32 {
         let Some(node) = node.get() else { return 0 };
         1 + depth(placement, placement[node].smaller).max(depth(placement, placement[node].larger))
     }
@@ -129,13 +129,13 @@ proptest! {
         for step in steps {
             match step {
                 Step::Allocate { lane, size, align } => {
-                    let mut holes = spans(&placement, region);
+                    let mut holes = intervals(&placement, region);
                     holes.retain(|hole| hole.is_free_for(Lane(lane)) && hole.size >= size);
-                    holes.sort_by_key(Span::rank);
+                    holes.sort_by_key(Interval::rank);
                     let listed: Vec<_> = placement.fits(Lane(lane), size).map(|id| placement[id].rank()).collect();
-                    prop_assert_eq!(listed, holes.iter().map(Span::rank).collect::<Vec<_>>());
+                    prop_assert_eq!(listed, holes.iter().map(Interval::rank).collect::<Vec<_>>());
                     let largest = placement.largest(Lane(lane)).map(|id| placement[id].rank());
-                    prop_assert_eq!(largest.filter(|rank| rank.0 >= size), holes.last().map(Span::rank));
+                    prop_assert_eq!(largest.filter(|rank| rank.0 >= size), holes.last().map(Interval::rank));
 
                     let expected = holes.first().and_then(|hole| lowest_start(hole, size, align)).or_else(|| {
                         lowest_start(holes.iter().find(|hole| hole.size >= size + align - 1)?, size, align)
@@ -161,11 +161,12 @@ proptest! {
                 Step::Pass { lane } => {
                     passed[lane as usize] += 1;
                     placement.open(|lane| passed[lane.index()]);
-                    prop_assert!(spans(&placement, region).iter().all(|span| span.lane != Lane(lane)));
+                    prop_assert!(intervals(&placement, region).iter().all(|interval| interval.lane != Lane(lane)));
                 }
             }
-            let all = spans(&placement, region);
-            prop_assert_eq!(all.iter().map(|span| span.size).sum::<u64>(), SIZE);
+            placement.check_invariants([region].into_iter());
+            let all = intervals(&placement, region);
+            prop_assert_eq!(all.iter().map(|interval| interval.size).sum::<u64>(), SIZE);
             for pair in all.windows(2) {
                 prop_assert_eq!(pair[0].end(), pair[1].offset);
                 prop_assert!(pair[0].mark().is_none() || pair[0].lane != pair[1].lane);
@@ -175,6 +176,6 @@ proptest! {
             placement.release(id, Mark::OPEN);
         }
         placement.open(|_| u64::MAX);
-        prop_assert_eq!(spans(&placement, region).len(), 1);
+        prop_assert_eq!(intervals(&placement, region).len(), 1);
     }
 }

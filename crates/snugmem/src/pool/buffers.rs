@@ -29,6 +29,13 @@ impl Dedicated {
     pub(super) fn handle(&self, id: BufferId) -> &StorageHandle {
         &self.buffers[id.0 as usize]
     }
+
+    pub(super) fn check_invariants(&self) {
+        let sizes = self.buffers.iter().map(|(_, handle)| handle.size());
+        assert_eq!(self.bytes, sizes.sum::<u64>());
+        let is_there = |(id, _): &(BufferId, Mark)| self.buffers.contains(id.0 as usize);
+        assert!(self.retired.iter().all(is_there));
+    }
 }
 
 impl<Site: Copy> Ledger<Site> {

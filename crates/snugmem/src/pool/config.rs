@@ -19,6 +19,7 @@ pub struct Config {
     pub(crate) release_after: Option<Duration>,
     pub(super) relocation: bool,
     pub(super) buffer_per_block: bool,
+    pub(super) device_fences: bool,
 }
 
 impl Default for Config {
@@ -31,6 +32,7 @@ impl Default for Config {
             release_after: None,
             relocation: true,
             buffer_per_block: false,
+            device_fences: false,
         }
     }
 }
@@ -94,6 +96,14 @@ impl Config {
     /// bind one buffer twice. Freed buffers are still kept for reuse. It is off by default.
     pub fn buffer_per_block(mut self, is_on: bool) -> Self {
         self.buffer_per_block = is_on;
+        self
+    }
+
+    /// Keeps PyTorch's promise: freed memory passes to another stream, or is unmapped, only when
+    /// all the work that was queued on the device before its free has finished.
+    #[doc(hidden)] // For `snugmem-runtime`. It has no stable interface.
+    pub fn device_fences(mut self) -> Self {
+        self.device_fences = true;
         self
     }
 

@@ -1,9 +1,9 @@
-//! What a face needs of a pool, and the steps that both pools take alike.
+//! A pool's contract with the layer that callers hold.
 
-use super::shortage::{self, Need};
-use super::{BlockId, DEFAULT_TAG, Error, Home, Ledger, MemoryLock, Request};
+use super::shortage::Need;
+use super::{BlockId, DEFAULT_TAG, Error, Ledger, MemoryLock, Request};
 use crate::placement::{Lane, Mark};
-use crate::storage::{ComputeStorage, IoError, StorageHandle, StorageUtilization, Stream};
+use crate::storage::{ComputeStorage, IoError, StorageHandle};
 
 /// A way to manage a device's memory. It cannot be implemented outside this crate.
 #[expect(private_bounds, reason = "the private supertrait seals this one")]
@@ -12,13 +12,23 @@ pub trait Strategy: Engine<Self::Storage> {
     type Storage: ComputeStorage;
 }
 
-/// What a face allows a pool to do for one request.
+/// What a pool may do for one request.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Terms<'a> {
+pub struct Terms<'a> {
     pub(crate) moves: Moves,
     pub(crate) spills: Spills,
     /// Buffers that the block must stay out of.
     pub(crate) lock: Option<&'a MemoryLock>,
+}
+
+#[cfg(feature = "std")]
+impl Terms<'_> {
+    /// No block moves, and this one does not spill.
+    pub const ON_DEVICE: Self = Self {
+        moves: Moves::Never,
+        spills: Spills::Never,
+        lock: None,
+    };
 }
 
 /// Whether other blocks may move to make room.
@@ -37,7 +47,7 @@ pub(crate) enum Spills {
     /// Only if waiting for the device could not save it from that.
     #[cfg_attr(
         not(feature = "std"),
-        expect(dead_code, reason = "only the shared face asks for it")
+        expect(dead_code, reason = "only `Pool` asks for it")
     )]
     IfWaitingIsUseless,
     Now,
@@ -45,19 +55,16 @@ pub(crate) enum Spills {
 
 /// A new block.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Grant {
-    pub(crate) id: BlockId,
+pub struct Grant {
+    /// Its name until it is freed.
+    pub id: BlockId,
     /// Where the block starts, in the pool's own terms.
-    #[cfg_attr(
-        not(feature = "std"),
-        expect(dead_code, reason = "only the shared face has addresses")
-    )]
-    pub(crate) address: u64,
+    pub address: u64,
 }
 
 /// Why a pool gave no block. Its blocks are as they were.
 #[derive(Debug)]
-pub(crate) enum Refusal {
+pub enum Refusal {
     /// It is at its limit, or the device is full. Pending memory may help.
     Short,
     /// It would move blocks, so the caller must synchronise and ask again with [`Moves::Now`].
@@ -72,7 +79,7 @@ impl<E: Into<Error>> From<E> for Refusal {
     }
 }
 
-/// What a face needs of a pool over the storage `S`.
+/// What differs between the pools. [`Steps`](super::Steps) has what they do alike.
 pub(crate) trait Engine<S: ComputeStorage>: Send {
     /// What the pool remembers about where a block is.
     type Site: Copy;
@@ -108,109 +115,6 @@ pub(crate) trait Engine<S: ComputeStorage>: Send {
         Need::of_buffer(request, free)
     }
 
-    /// The error for a request that nothing more can be done for.
-    fn out_of_memory(&mut self, request: &Request) -> Error {
-        let (ledger, storage) = self.parts();
-        let free = ledger.free_on(storage);
-        let need = self.need(request, free);
-        shortage::describe(self, request.bytes, &need)
-    }
-
-    fn locate(&self, block: BlockId) -> StorageHandle {
-        match self.ledger().block(block) {
-            (Home::Pooled(site), size) => self.resolve(site, size),
-            (Home::Dedicated(buffer), size) => {
-                let whole = self.ledger().dedicated.handle(buffer);
-                if whole.size() == size {
-                    return whole.clone();
-                }
-                StorageHandle::new(
-                    whole.id,
-                    StorageUtilization::Slice {
-                        offset: whole.offset(),
-                        size,
-                    },
-                )
-            }
-        }
-    }
-
-    /// Makes a buffer for one block, past the pool but within its limit.
-    fn try_allocate_dedicated(
-        &mut self,
-        request: &Request,
-        terms: Terms<'_>,
-    ) -> Result<BlockId, Refusal> {
-        let (size, max) = (request.room(1)?, self.parts().1.max_buffer_size());
-        if size > max {
-            return Err(Error::TooLarge { size, max }.into());
-        }
-        self.poll();
-        let (ledger, storage) = self.parts();
-        let lane = ledger.timeline.lane(request.stream, storage)?;
-        if !ledger.could_fit(request) {
-            return Err(Refusal::Short);
-        }
-        let over_limit = (ledger.counts.held_bytes + size).saturating_sub(ledger.limit);
-        if over_limit > 0 {
-            self.shrink(over_limit, lane, terms)?;
-        }
-        loop {
-            let (ledger, storage) = self.parts();
-            if let Some(handle) = ledger.create_buffer(size, storage)? {
-                let home = Home::Dedicated(ledger.dedicated.add(handle));
-                return Ok(ledger.add(home, request.bytes, lane));
-            }
-            self.shrink(1, lane, terms)?;
-        }
-    }
-
-    #[inline]
-    fn vacate_home(&mut self, home: Home<Self::Site>, mark: Mark) {
-        match home {
-            Home::Pooled(site) => self.vacate(site, mark),
-            Home::Dedicated(buffer) => {
-                let (ledger, storage) = self.parts();
-                ledger.retire_dedicated(buffer, mark, storage);
-            }
-        }
-    }
-
-    #[inline]
-    fn free(&mut self, block: BlockId) {
-        let (ledger, storage) = self.parts();
-        match ledger.free(block, storage) {
-            Some((home, mark)) => self.vacate_home(home, mark),
-            None => self.collect(),
-        }
-    }
-
-    fn record_use(&mut self, block: BlockId, stream: Stream) -> Result<(), Error> {
-        let (ledger, storage) = self.parts();
-        ledger.record_use(block, stream, storage)
-    }
-
-    /// Asks the device which work has finished, and takes back the memory that it was using.
-    fn poll(&mut self) {
-        let (ledger, storage) = self.parts();
-        ledger.timeline.poll(storage);
-        ledger.release_finished_dedicated(storage);
-        self.collect();
-        self.open_holes();
-    }
-
-    /// Vacates the pending blocks that no other stream uses any more.
-    fn collect(&mut self) {
-        while let Some((home, mark)) = self.parts().0.next_finished() {
-            self.vacate_home(home, mark);
-        }
-    }
-
-    /// Gives back all idle memory, and returns its size.
-    fn trim(&mut self) -> Result<u64, Error> {
-        let before = self.ledger().stats().held_bytes;
-        self.poll();
-        self.release_idle()?;
-        Ok(before - self.ledger().stats().held_bytes)
-    }
+    /// Panics unless its records agree with each other, and with the ledger.
+    fn check_invariants(&self);
 }

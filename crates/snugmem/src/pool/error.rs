@@ -56,8 +56,8 @@ pub enum Error {
         address: u64,
     },
     /// A block cannot be placed at the address asked for.
-    #[doc(hidden)] // For `snugmem-framework`. It has no stable interface.
-    #[error("the address {address:#x} is in use, has no memory behind it, or is not the arena's")]
+    #[doc(hidden)] // For `snugmem-runtime`. It has no stable interface.
+    #[error("the address {address:#x} is in use, misaligned, or not the pool's")]
     #[non_exhaustive]
     AddressUnavailable {
         /// The address given.

@@ -1,18 +1,19 @@
-//! The books that both pools keep: blocks, their streams, the limit and the statistics.
+//! What both pools keep: blocks, their streams, the limit and the statistics.
 
 use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use super::buffers::{BufferId, Dedicated};
-use super::timeline::Timeline;
+use super::timeline::{Scope, Timeline};
 use super::{Config, Error, Request, Spills, Stats, Terms};
 use crate::placement::{Lane, Mark};
 use crate::storage::{ComputeStorage, Fence, IoError, Stream};
 
 /// Names a block from its allocation to its free.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct BlockId(u32);
+pub struct BlockId(u32);
 
 #[derive(Debug)]
 pub(crate) struct Ledger<Site> {
@@ -36,7 +37,7 @@ pub(crate) struct Ledger<Site> {
 
 #[derive(Debug)]
 struct Block<Site> {
-    home: Home<Site>,
+    origin: Origin<Site>,
     lane: Lane,
     bytes: u64,
     /// While this is not zero the block must not move. A pending block is pinned too.
@@ -68,9 +69,9 @@ impl<Site> Block<Site> {
     }
 }
 
-/// Where a block is.
+/// Where a block's memory comes from.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Home<Site> {
+pub(crate) enum Origin<Site> {
     Pooled(Site),
     Dedicated(BufferId),
 }
@@ -93,6 +94,11 @@ pub(crate) struct Patience(Option<usize>);
 impl Patience {
     /// Waits allowed beyond one for each fence that was unfinished at the start.
     const EXTRA: usize = 64;
+
+    #[cfg(feature = "std")]
+    pub(crate) fn exhaust(&mut self) {
+        self.0 = Some(0);
+    }
 }
 
 impl<Site: Copy> Ledger<Site> {
@@ -103,7 +109,10 @@ impl<Site: Copy> Ledger<Site> {
         let reason = "it must be less than the device's size, on one that reports its free memory";
         Error::check_setting(fits, "headroom", reason)?;
         let mut ledger = Self {
-            timeline: Timeline::new(),
+            timeline: Timeline::new(match config.device_fences {
+                true => Scope::Device,
+                false => Scope::Stream,
+            }),
             counts: Stats::default(),
             limit: u64::MAX,
             headroom: config.headroom,
@@ -133,6 +142,12 @@ impl<Site: Copy> Ledger<Site> {
         self.under_limit().min(self.free_on(storage))
     }
 
+    /// Whether the pool must ask the driver before it grows. One that spills meets a full device
+    /// again and again.
+    pub(super) fn watches_device(&self) -> bool {
+        self.headroom > 0 || self.allowance > 0
+    }
+
     /// The bytes by which the limit lets the pool grow.
     pub(super) fn under_limit(&self) -> u64 {
         self.limit.saturating_sub(self.counts.held_bytes)
@@ -151,20 +166,20 @@ impl<Site: Copy> Ledger<Site> {
         (self.limit != u64::MAX).then_some(self.limit)
     }
 
-    /// A block's home and its size as requested.
-    pub(crate) fn block(&self, id: BlockId) -> (Home<Site>, u64) {
+    /// A block's origin and its size as requested.
+    pub(crate) fn block(&self, id: BlockId) -> (Origin<Site>, u64) {
         let block = &self.blocks[id.0 as usize];
-        (block.home, block.bytes)
+        (block.origin, block.bytes)
     }
 
-    /// The home and the size of each block that has not been freed.
-    pub(super) fn live_blocks(&self) -> impl Iterator<Item = (Home<Site>, u64)> {
+    /// The origin and the size of each block that has not been freed.
+    pub(super) fn live_blocks(&self) -> impl Iterator<Item = (Origin<Site>, u64)> {
         let live = self.blocks.iter().filter(|block| block.is_live());
-        live.map(|block| (block.home, block.bytes))
+        live.map(|block| (block.origin, block.bytes))
     }
 
-    pub(super) fn rehouse(&mut self, id: BlockId, site: Site) {
-        self.blocks[id.0 as usize].home = Home::Pooled(site);
+    pub(super) fn set_site(&mut self, id: BlockId, site: Site) {
+        self.blocks[id.0 as usize].origin = Origin::Pooled(site);
     }
 
     pub(crate) fn pin(&mut self, id: BlockId) {
@@ -180,14 +195,14 @@ impl<Site: Copy> Ledger<Site> {
     }
 
     #[inline(always)]
-    pub(super) fn add(&mut self, home: Home<Site>, bytes: u64, lane: Lane) -> BlockId {
+    pub(super) fn add(&mut self, origin: Origin<Site>, bytes: u64, lane: Lane) -> BlockId {
         self.counts.live_blocks += 1;
         self.counts.live_bytes += bytes;
         self.counts.peak_live_bytes = self.counts.peak_live_bytes.max(self.counts.live_bytes);
         self.timeline.add_block(lane, bytes);
         let id = self.unused.pop().unwrap_or_else(|| self.add_record());
         let block = &mut self.blocks[id.0 as usize];
-        (block.home, block.lane, block.bytes, block.pins) = (home, lane, bytes, 0);
+        (block.origin, block.lane, block.bytes, block.pins) = (origin, lane, bytes, 0);
         if self.waits_for_own_stream {
             block.share_with(lane, &mut self.timeline);
         }
@@ -198,7 +213,7 @@ impl<Site: Copy> Ledger<Site> {
     fn add_record(&mut self) -> BlockId {
         let id = u32::try_from(self.blocks.len()).expect("fewer than 2^32 blocks");
         self.blocks.push(Block {
-            home: Home::Dedicated(BufferId::default()),
+            origin: Origin::Dedicated(BufferId::default()),
             lane: Lane::OPEN,
             bytes: 0,
             pins: 0,
@@ -213,24 +228,41 @@ impl<Site: Copy> Ledger<Site> {
         stream: Stream,
         storage: &mut impl ComputeStorage,
     ) -> Result<(), Error> {
-        let lane = self.timeline.lane(stream, storage)?;
         let block = &mut self.blocks[id.0 as usize];
-        if lane != block.lane {
+        if let Some(lane) = self.timeline.user_lane(block.lane, stream, storage)? {
             block.share_with(lane, &mut self.timeline);
         }
         Ok(())
     }
 
-    /// Frees a block, and returns the home to vacate. A block that was used on other streams
+    /// The other streams that use a live block.
+    #[cfg(feature = "std")]
+    pub(super) fn users(&self, id: BlockId) -> impl Iterator<Item = Stream> {
+        let sharing = self.blocks[id.0 as usize].sharing.iter();
+        let lanes = sharing.flat_map(|sharing| &sharing.others);
+        lanes.filter_map(|&lane| self.timeline.stream_of(lane))
+    }
+
+    /// Undoes every [`record_use`](Self::record_use) of a live block.
+    #[cfg(feature = "std")]
+    pub(super) fn forget_users(&mut self, id: BlockId) {
+        if let Some(sharing) = self.blocks[id.0 as usize].sharing.take() {
+            for lane in sharing.others {
+                self.timeline.release(lane);
+            }
+        }
+    }
+
+    /// Frees a block, and returns the origin to vacate. A block that was used on other streams
     /// comes out of [`next_finished`](Self::next_finished) instead.
     #[inline(always)]
     pub(super) fn free(
         &mut self,
         id: BlockId,
         storage: &mut impl ComputeStorage,
-    ) -> Option<(Home<Site>, Mark)> {
+    ) -> Option<(Origin<Site>, Mark)> {
         let block = &self.blocks[id.0 as usize];
-        let (home, bytes, lane) = (block.home, block.bytes, block.lane);
+        let (origin, bytes, lane) = (block.origin, block.bytes, block.lane);
         self.counts.live_blocks -= 1;
         self.counts.live_bytes -= bytes;
         if block.sharing.is_some() {
@@ -238,7 +270,7 @@ impl<Site: Copy> Ledger<Site> {
             return None;
         }
         self.forget(id);
-        Some((home, self.timeline.remove_block(lane, bytes)))
+        Some((origin, self.timeline.remove_block(lane, bytes)))
     }
 
     #[inline]
@@ -275,7 +307,7 @@ impl<Site: Copy> Ledger<Site> {
     }
 
     /// The next freed block that no other stream uses any more.
-    pub(super) fn next_finished(&mut self) -> Option<(Home<Site>, Mark)> {
+    pub(super) fn next_finished(&mut self) -> Option<(Origin<Site>, Mark)> {
         loop {
             let id = self.timeline.finished.pop()?;
             let block = &mut self.blocks[id.0 as usize];
@@ -283,14 +315,14 @@ impl<Site: Copy> Ledger<Site> {
             let was_pending = sharing.others.pop().is_some();
             if sharing.others.is_empty() {
                 let freed = sharing.freed.expect("only a freed block finishes");
-                let (home, bytes) = (block.home, block.bytes);
+                let (origin, bytes) = (block.origin, block.bytes);
                 block.sharing = None;
                 self.forget(id);
                 if was_pending {
                     self.timeline.pending_bytes -= bytes;
                 }
                 self.timeline.count_free(freed, bytes);
-                return Some((home, self.timeline.refresh(freed)));
+                return Some((origin, self.timeline.refresh(freed)));
             }
         }
     }
@@ -356,6 +388,37 @@ impl<Site: Copy> Ledger<Site> {
             self.release_all_dedicated(storage);
         }
         is_finished
+    }
+
+    /// Where every block is that still has its room, live or pending, and its size.
+    pub(super) fn placed_blocks(&self) -> impl Iterator<Item = (BlockId, Origin<Site>, u64)> {
+        let blocks = (0..).map(BlockId).zip(&self.blocks);
+        let placed = blocks.filter(|(_, block)| block.lane != Lane::OPEN);
+        placed.map(|(id, block)| (id, block.origin, block.bytes))
+    }
+
+    pub(super) fn check_invariants(&self) {
+        let (mut by_lane, mut waiting_bytes) = (BTreeMap::<Lane, u64>::new(), 0);
+        for block in self.blocks.iter().filter(|block| block.lane != Lane::OPEN) {
+            let others = block.sharing.as_ref().map_or(&[][..], |it| &it.others);
+            if block.is_live() {
+                for &lane in others.iter().chain([&block.lane]) {
+                    *by_lane.entry(lane).or_default() += 1;
+                }
+            } else if !others.is_empty() {
+                waiting_bytes += block.bytes;
+            }
+        }
+        self.timeline.check_invariants(&by_lane, waiting_bytes);
+
+        let (counts, placed) = (&self.counts, self.placed_blocks().count());
+        assert_eq!(placed + self.unused.len(), self.blocks.len());
+        let live_bytes = self.live_blocks().map(|(_, bytes)| bytes);
+        assert_eq!(counts.live_bytes, live_bytes.sum::<u64>());
+        assert_eq!(counts.live_blocks, self.live_blocks().count() as u64);
+        assert!(counts.live_bytes <= counts.peak_live_bytes);
+        assert!(counts.held_bytes <= counts.peak_held_bytes);
+        self.dedicated.check_invariants();
     }
 
     fn drain(&mut self, storage: &mut impl ComputeStorage) -> bool {

@@ -1,7 +1,7 @@
 //! The pools, and what they share: stream ordering, limits, statistics and errors.
 //!
 //! A pool is a `&mut self` state machine that knows no back end. It never waits for a fence.
-//! At its limit it says so, and its face waits with no lock held and then asks again.
+//! At its limit it says so, and the `api` layer waits with no lock held and then asks again.
 
 #![forbid(unsafe_code)]
 
@@ -11,26 +11,28 @@ mod config;
 mod engine;
 mod error;
 mod ledger;
-mod lock;
+mod memory_lock;
 mod paged;
 mod request;
 mod shortage;
 mod stats;
+mod steps;
 mod timeline;
 
 pub use chunked::{Chunked, Compaction};
 pub use config::Config;
-pub use engine::Strategy;
-pub(crate) use engine::{Engine, Grant, Moves, Refusal, Spills, Terms};
+pub(crate) use engine::{Engine, Moves, Spills};
+pub use engine::{Grant, Refusal, Strategy, Terms};
 pub use error::Error;
-pub(crate) use ledger::{BlockId, Home, Ledger, Patience, Wait};
-pub use lock::MemoryLock;
-#[cfg(feature = "std")]
-pub(crate) use paged::ArenaId;
-#[cfg(feature = "std")]
-pub use paged::Extent;
+pub use ledger::BlockId;
+pub(crate) use ledger::{Ledger, Origin, Patience, Wait};
+pub use memory_lock::MemoryLock;
 pub use paged::Paged;
+#[cfg(feature = "std")]
+pub use paged::{ArenaId, Backed, Change, SMALL_BLOCK, Segment};
 pub use request::Request;
-pub(crate) use shortage::DEFAULT_TAG;
-pub use shortage::{OutOfMemory, Remedy, TagUsage};
+#[cfg(feature = "std")]
+pub use shortage::Bytes;
+pub use shortage::{DEFAULT_TAG, OutOfMemory, Remedy, TagUsage};
 pub use stats::Stats;
+pub(crate) use steps::Steps;

@@ -7,11 +7,11 @@ use alloc::vec::Vec;
 use core::cmp::Reverse;
 use core::fmt;
 
-use super::{Engine, Error, Home, Ledger, Request};
+use super::{Engine, Error, Ledger, Origin, Request};
 use crate::storage::ComputeStorage;
 
 /// The tag of the blocks that were given none.
-pub(crate) const DEFAULT_TAG: &str = "default";
+pub const DEFAULT_TAG: &str = "default";
 
 /// How many of a tag's blocks are listed, and how many tags a message names.
 const LISTED: usize = 3;
@@ -155,10 +155,10 @@ pub(super) fn describe<S: ComputeStorage, E: Engine<S> + ?Sized>(
 
 fn usage_by_tag<S: ComputeStorage, E: Engine<S> + ?Sized>(engine: &E) -> Vec<TagUsage> {
     let mut tags = BTreeMap::<&str, TagUsage>::new();
-    for (home, bytes) in engine.ledger().live_blocks() {
-        let name = match home {
-            Home::Pooled(site) => engine.tag_of(site),
-            Home::Dedicated(_) => DEFAULT_TAG,
+    for (origin, bytes) in engine.ledger().live_blocks() {
+        let name = match origin {
+            Origin::Pooled(site) => engine.tag_of(site),
+            Origin::Dedicated(_) => DEFAULT_TAG,
         };
         let tag = tags.entry(name).or_insert_with(|| TagUsage {
             name: name.into(),
@@ -202,7 +202,7 @@ impl core::error::Error for OutOfMemory {}
 impl OutOfMemory {
     /// The part of the message that says where the live bytes are, for a framework with a message
     /// of its own. Each sentence starts with a space.
-    #[doc(hidden)] // For `snugmem-framework`. It has no stable interface.
+    #[doc(hidden)] // For `snugmem-runtime`. It has no stable interface.
     pub fn details(&self) -> impl fmt::Display {
         fmt::from_fn(|f| {
             for (name, bytes) in [
@@ -255,7 +255,8 @@ impl fmt::Display for Remedy {
 }
 
 /// Shows a size in the unit that suits it.
-pub(super) struct Bytes(pub(super) u64);
+#[derive(Debug)]
+pub struct Bytes(pub u64);
 
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

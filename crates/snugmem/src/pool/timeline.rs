@@ -9,6 +9,8 @@
 //! --free--free--F----free---F----free------------>  the stream
 //!            passed     unfinished
 //! ```
+//!
+//! A fence follows the lane's stream, or the whole device: see [`Scope`].
 
 use alloc::collections::{BTreeMap, VecDeque};
 use alloc::sync::Arc;
@@ -21,12 +23,31 @@ use crate::storage::{ComputeStorage, Fence, IoError, Progress, Stream};
 /// Polling records no more fences on a stream that has this many unfinished.
 const MOST_POLLED_FENCES: usize = 64;
 
+/// Idle lanes with device fences are forgotten when there are this many, or twice as many as the
+/// last time left.
+const FEWEST_TO_FORGET: usize = 64;
+
+/// Whose work a lane's fences follow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Scope {
+    Stream,
+    /// Every stream's, for callers that need not say which streams used a block. Such a lane
+    /// never touches its stream, which may therefore be destroyed at any time.
+    Device,
+}
+
+type Key = (Stream, Scope);
+
 #[derive(Debug)]
 pub(crate) struct Timeline {
+    /// That of the lanes on which blocks are allocated.
+    scope: Scope,
     /// By lane. The first is the open lane's, which has passed every epoch.
     tracks: Vec<Track>,
-    lanes: BTreeMap<Stream, Lane>,
-    /// The last lookup in `lanes`.
+    /// A lane is here if and only if its track has this key.
+    lanes: BTreeMap<Key, Lane>,
+    forget_at: usize,
+    /// The last stream that was allocated on, and its lane.
     recent: Option<(Stream, Lane)>,
     /// The lanes with marks that have not passed, and some whose marks passed lately.
     unfinished: Vec<Lane>,
@@ -44,7 +65,7 @@ pub(crate) struct Timeline {
 #[derive(Debug, Default)]
 struct Track {
     /// `None` once retired. Epochs keep counting when the lane is used for another stream.
-    stream: Option<Stream>,
+    key: Option<Key>,
     /// The last epoch that has ended. The current one is the next.
     ended: u64,
     passed: u64,
@@ -78,8 +99,10 @@ struct Boundary {
 pub(crate) type Awaited = (Arc<dyn Fence>, Mark);
 
 impl Timeline {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(scope: Scope) -> Self {
         Self {
+            scope,
+            forget_at: FEWEST_TO_FORGET,
             tracks: alloc::vec![Track {
                 passed: u64::MAX,
                 ..Track::default()
@@ -96,6 +119,7 @@ impl Timeline {
         }
     }
 
+    /// The lane of the blocks that are allocated on `stream`.
     #[inline]
     pub(super) fn lane(
         &mut self,
@@ -104,35 +128,81 @@ impl Timeline {
     ) -> Result<Lane, Error> {
         match self.recent {
             Some((recent, lane)) if recent == stream => Ok(lane),
-            _ => self.look_up(stream, storage),
+            _ => {
+                let lane = self.look_up((stream, self.scope), storage)?;
+                self.recent = Some((stream, lane));
+                Ok(lane)
+            }
         }
     }
 
-    fn look_up(
+    /// The lane that follows `stream` as a further user of a block of `owner`, unless it is that
+    /// block's own stream.
+    pub(super) fn user_lane(
         &mut self,
+        owner: Lane,
         stream: Stream,
         storage: &mut impl ComputeStorage,
-    ) -> Result<Lane, Error> {
-        let lane = match self.lanes.get(&stream) {
-            Some(&lane) => lane,
-            None if storage
-                .fences()
-                .is_some_and(|fences| !fences.has_stream(stream)) =>
-            {
-                return Err(Error::UnknownStream(stream));
+    ) -> Result<Option<Lane>, Error> {
+        if self.stream_of(owner) == Some(stream) {
+            return Ok(None);
+        }
+        self.look_up((stream, Scope::Stream), storage).map(Some)
+    }
+
+    /// A mark that passes when all the work now queued on the device has finished. No request has
+    /// its lane.
+    #[cfg(feature = "std")]
+    pub(super) fn mark_device(&mut self) -> Mark {
+        let key = (Stream::new(u64::MAX), Scope::Device);
+        let known = self.lanes.get(&key).copied();
+        let lane = known.unwrap_or_else(|| self.add_lane(key));
+        self.mark(lane)
+    }
+
+    /// `None` once it has been retired.
+    pub(super) fn stream_of(&self, lane: Lane) -> Option<Stream> {
+        self.tracks[lane.index()].key.map(|(stream, _)| stream)
+    }
+
+    fn look_up(&mut self, key: Key, storage: &mut impl ComputeStorage) -> Result<Lane, Error> {
+        if let Some(&lane) = self.lanes.get(&key) {
+            return Ok(lane);
+        }
+        if let ((stream, Scope::Stream), Some(fences)) = (key, storage.fences())
+            && !fences.has_stream(stream)
+        {
+            return Err(Error::UnknownStream(stream));
+        }
+        Ok(self.add_lane(key))
+    }
+
+    fn add_lane(&mut self, key: Key) -> Lane {
+        if self.lanes.len() >= self.forget_at {
+            self.forget_idle_lanes();
+        }
+        let lane = self.unused.pop().unwrap_or_else(|| {
+            self.tracks.push(Track::default());
+            Lane(self.tracks.len() as u32 - 1)
+        });
+        self.tracks[lane.index()].key = Some(key);
+        self.lanes.insert(key, lane);
+        lane
+    }
+
+    /// Nobody retires the streams of lanes with device fences.
+    fn forget_idle_lanes(&mut self) {
+        self.lanes.retain(|&(_, scope), &mut lane| {
+            let track = &mut self.tracks[lane.index()];
+            let is_idle = scope == Scope::Device && track.blocks == 0 && !track.is_listed;
+            if is_idle {
+                track.key = None;
+                self.unused.push(lane);
             }
-            None => {
-                let lane = self.unused.pop().unwrap_or_else(|| {
-                    self.tracks.push(Track::default());
-                    Lane(self.tracks.len() as u32 - 1)
-                });
-                self.tracks[lane.index()].stream = Some(stream);
-                self.lanes.insert(stream, lane);
-                lane
-            }
-        };
-        self.recent = Some((stream, lane));
-        Ok(lane)
+            !is_idle
+        });
+        self.recent = None;
+        self.forget_at = FEWEST_TO_FORGET.max(2 * self.lanes.len());
     }
 
     /// The last epoch of `lane` whose work is known to be finished.
@@ -162,7 +232,7 @@ impl Timeline {
 
     fn first_mark(&mut self, lane: Lane) -> Mark {
         let track = &mut self.tracks[lane.index()];
-        if track.stream.is_none() {
+        if track.key.is_none() {
             let last = Mark {
                 lane,
                 epoch: track.ended,
@@ -228,7 +298,7 @@ impl Timeline {
     #[inline]
     fn recycle(&mut self, lane: Lane) {
         let track = &self.tracks[lane.index()];
-        if track.stream.is_none() && track.blocks == 0 && !track.is_listed {
+        if track.key.is_none() && track.blocks == 0 && !track.is_listed {
             self.unused.push(lane);
         }
     }
@@ -284,13 +354,16 @@ impl Timeline {
         storage: &mut impl ComputeStorage,
     ) -> Result<(), IoError> {
         let track = &mut self.tracks[lane.index()];
-        let (true, Some(stream), Some(fences)) = (track.is_marked, track.stream, storage.fences())
-        else {
+        let (true, Some(key), Some(fences)) = (track.is_marked, track.key, storage.fences()) else {
             return Ok(());
         };
         self.fence_calls += 1;
         let epoch = track.ended + 1;
-        match fences.record(stream)? {
+        let progress = match key {
+            (stream, Scope::Stream) => fences.record(stream),
+            (_, Scope::Device) => fences.record_device(),
+        };
+        match progress? {
             Progress::Capturing => {}
             Progress::Idle => self.pass(Mark { lane, epoch }),
             Progress::Busy(fence) => {
@@ -384,7 +457,8 @@ impl Timeline {
         storage: &mut impl ComputeStorage,
     ) -> Result<(), Error> {
         // Without fences the pool never touches a stream, so there is nothing to stop.
-        let (Some(&lane), Some(_)) = (self.lanes.get(&stream), storage.fences()) else {
+        let key = (stream, Scope::Stream);
+        let (Some(&lane), Some(_)) = (self.lanes.get(&key), storage.fences()) else {
             return Ok(());
         };
         self.mark(lane);
@@ -393,8 +467,8 @@ impl Timeline {
         if track.is_marked {
             return Err(Error::Capturing(stream));
         }
-        track.stream = None;
-        self.lanes.remove(&stream);
+        track.key = None;
+        self.lanes.remove(&key);
         self.recent = None;
         self.update(|_, _| {});
         Ok(())
@@ -427,7 +501,7 @@ impl Timeline {
     pub(super) fn fence_to_await(&mut self, asker: Stream) -> Result<Option<Awaited>, IoError> {
         let fences = self.unfinished_tracks().filter_map(|(lane, track)| {
             let oldest = track.fences.front()?;
-            let has_own = track.fenced_bytes > 0 && track.stream != Some(asker);
+            let has_own = track.fenced_bytes > 0 && self.stream_of(lane) != Some(asker);
             let is_useless = !has_own && track.waiters.is_empty();
             Some(((is_useless, oldest.serial), lane, oldest))
         });
@@ -441,6 +515,29 @@ impl Timeline {
             ))),
             None => self.fault.take().map_or(Ok(None), Err),
         }
+    }
+
+    /// Checks the timeline against the ledger's count of each lane's blocks, and of the bytes that
+    /// wait for other streams.
+    pub(super) fn check_invariants(&self, blocks: &BTreeMap<Lane, u64>, waiting_bytes: u64) {
+        let mut pending_bytes = waiting_bytes;
+        for (lane, track) in (0..).map(Lane).zip(&self.tracks).skip(1) {
+            let is_known = track.key.is_some_and(|key| self.lanes[&key] == lane);
+            assert_eq!(is_known, track.key.is_some());
+            assert_eq!(track.blocks, blocks.get(&lane).copied().unwrap_or(0));
+            assert_eq!(track.is_listed, self.unfinished.contains(&lane));
+            assert!(track.is_listed || !track.is_unfinished());
+            let is_unused = !is_known && track.blocks == 0 && !track.is_listed;
+            assert_eq!(is_unused, self.unused.contains(&lane));
+
+            let epochs = track.fences.iter().map(|boundary| boundary.epoch);
+            assert!(epochs.eq(track.passed + 1..=track.ended));
+            let fenced: u64 = track.fences.iter().map(|it| it.freed_bytes).sum();
+            assert_eq!(track.fenced_bytes, fenced);
+            assert!(track.waiters.iter().all(|&(epoch, _)| epoch > track.passed));
+            pending_bytes += fenced;
+        }
+        assert_eq!(self.pending_bytes, pending_bytes);
     }
 
     fn unfinished_tracks(&self) -> impl Iterator<Item = (Lane, &Track)> {

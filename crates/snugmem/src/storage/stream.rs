@@ -65,6 +65,16 @@ pub trait StreamFences {
     /// When the driver refuses, or there is no such stream.
     fn record(&mut self, stream: Stream) -> Result<Progress, IoError>;
 
+    /// Records a fence after all the work now queued on the device, on any stream.
+    ///
+    /// # Errors
+    ///
+    /// When the driver refuses, or the device has no such fence.
+    #[doc(hidden)] // For `snugmem-runtime`. It has no stable interface.
+    fn record_device(&mut self) -> Result<Progress, IoError> {
+        Err(IoError::Unsupported("a fence for the whole device"))
+    }
+
     /// Whether the device has this stream. A pool asks once, when it first meets the stream.
     fn has_stream(&self, _stream: Stream) -> bool {
         true

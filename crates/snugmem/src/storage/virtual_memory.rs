@@ -29,7 +29,8 @@ pub trait VirtualMemory: ComputeStorage {
     /// Physical memory, which maps whole or not at all.
     type Page: Send;
 
-    /// Whether its addresses are the host's own.
+    /// Whether its addresses are the host's own. A pool believes that only of a [`HostMapped`]
+    /// device: over any other that says so, it refuses to be a memory resource.
     const IS_HOST: bool = false;
 
     /// The smallest page, in bytes. A power of two.
@@ -41,6 +42,16 @@ pub trait VirtualMemory: ComputeStorage {
     ///
     /// [`IoError::OutOfMemory`] when a smaller range might be had.
     fn reserve_range(&mut self, size: u64) -> Result<Self::Range, IoError>;
+
+    /// As [`reserve_range`](Self::reserve_range), from exactly this address.
+    ///
+    /// # Errors
+    ///
+    /// When the addresses cannot be had.
+    #[doc(hidden)] // For `snugmem-runtime`. It has no stable interface.
+    fn reserve_range_at(&mut self, _address: u64, _size: u64) -> Result<Self::Range, IoError> {
+        Err(IoError::Unsupported("a range at a chosen address"))
+    }
 
     /// Makes a page of `size` bytes.
     ///

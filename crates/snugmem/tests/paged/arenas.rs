@@ -62,3 +62,20 @@ fn blocks_outlive_their_arena_and_closed_arenas_do_not_pile_up() {
     drop((survivor, pool));
     assert_clean(&device);
 }
+
+#[test]
+fn a_freeze_keeps_nothing_that_was_freed_before_it() {
+    for is_same_arena in [false, true] {
+        let (_, pool) = pool_of(512);
+        let mut arena = pool.arena();
+        drop(arena.allocate(400 * PAGE).unwrap());
+        if !is_same_arena {
+            drop(arena);
+            arena = pool.arena();
+        }
+        arena.freeze();
+        drop(arena.allocate(PAGE).unwrap());
+        drop(pool.allocate(511 * PAGE).unwrap());
+        out_of_memory(pool.allocate(512 * PAGE));
+    }
+}

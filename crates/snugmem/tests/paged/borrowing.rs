@@ -10,7 +10,7 @@ use crate::{GIB, MIB, PAGE, SimPool, backed, out_of_memory, pool_of, pool_with, 
 fn left_by(mib: u64, idle: &[u64], page: u64) -> Vec<u64> {
     let device = SimDevice::new(16 * GIB);
     let pool = PagedPool::new(device.clone()).unwrap();
-    let _hint = pool.arena().allocate(128 * MIB).unwrap();
+    let hint = pool.arena().allocate(128 * MIB).unwrap();
     let arenas = Vec::from_iter(idle.iter().map(|_| pool.arena()));
     let blocks = Vec::from_iter(arenas.iter().zip(idle).map(|(arena, mib)| {
         // With no more room than this, the page has the size of its block.
@@ -22,10 +22,11 @@ fn left_by(mib: u64, idle: &[u64], page: u64) -> Vec<u64> {
     pool.set_limit(512 * page * MIB).unwrap();
 
     let made = pool.stats().device_allocations;
-    let _block = pool.allocate(mib * MIB).unwrap();
+    let block = pool.allocate(mib * MIB).unwrap();
     assert_eq!(pool.stats().device_allocations, made);
-    let extents = arenas.iter().flat_map(|arena| arena.extents());
-    extents.map(|extent| extent.size / MIB).collect()
+    let segments = pool.segments().into_iter();
+    let left = segments.filter(|it| ![hint.address(), block.address()].contains(&it.address));
+    left.map(|segment| segment.size / MIB).collect()
 }
 
 #[test]
@@ -56,8 +57,8 @@ fn with_three_idle_pages(action: impl Fn(&SimPool)) -> Vec<(u64, u64)> {
 
 #[test]
 fn the_highest_idle_pages_are_borrowed_first() {
-    let extents = with_three_idle_pages(|pool| drop(pool.allocate(2 * PAGE).unwrap()));
-    assert_eq!(extents, [(0, 2), (3, 1), (5, 3)]);
+    let segments = with_three_idle_pages(|pool| drop(pool.allocate(2 * PAGE).unwrap()));
+    assert_eq!(segments, [(0, 2), (3, 1), (5, 3)]);
 }
 
 #[test]

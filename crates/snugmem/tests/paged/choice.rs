@@ -167,6 +167,6 @@ fn a_page_reaches_below_a_block_that_has_no_room_above() {
     let (block, calls) = placed(&pool, 6 * MIB);
     assert_eq!(block.address() + block.size(), wall.address());
     assert_eq!(calls, [1, 1, 0]);
-    let first = pool.extents()[0];
+    let first = &pool.segments()[0];
     assert_eq!(first.address, base + 8 * MIB);
 }

@@ -97,9 +97,12 @@ fn trim_can_fail_at_any_call() {
 
 #[test]
 fn a_driver_with_no_room_for_a_range_a_page_or_a_mapping_is_out_of_memory() {
-    for call in 1..=3 {
+    // A range is halved for as long as the block would fit.
+    for calls in [1..=11, 2..=2, 3..=3] {
         let (device, pool) = pool_of(8);
-        device.fail_call_with(call, IoError::OutOfMemory { size: PAGE });
+        for call in calls {
+            device.fail_call_with(call, IoError::OutOfMemory { size: PAGE });
+        }
         crate::out_of_memory(pool.allocate(PAGE));
         assert_eq!(pool.stats().held_bytes, 0);
         drop(filled(&device, &pool, A, 8 * PAGE, 1));

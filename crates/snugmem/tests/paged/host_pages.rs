@@ -108,7 +108,7 @@ fn a_pool_warns_of_its_first_spill_only() {
         1
     );
     assert_eq!(
-        warnings("layout::a_block_comes_back_at_its_address_with_its_contents"),
+        warnings("fixed_addresses::a_block_comes_back_at_its_address_with_its_contents"),
         0
     );
 }

@@ -10,6 +10,7 @@ mod choice;
 #[path = "../common/mod.rs"]
 mod common;
 mod faults;
+mod fixed_addresses;
 #[cfg(all(feature = "host", target_os = "linux"))]
 mod host;
 mod host_pages;
@@ -66,10 +67,10 @@ fn walled(pool: &SimPool, pages: &[u64]) -> (Vec<SimBlock>, Vec<SimBlock>) {
     pages.iter().map(|&it| (allocate(it), allocate(1))).unzip()
 }
 
-/// The start and the size of each extent, in pages from `base`.
+/// The start and the size of each segment, in pages from `base`.
 fn backed(pool: &SimPool, base: u64) -> Vec<(u64, u64)> {
-    let extents = pool.extents().into_iter();
-    Vec::from_iter(extents.map(|it| ((it.address - base) / PAGE, it.size / PAGE)))
+    let segments = pool.segments().into_iter();
+    Vec::from_iter(segments.map(|it| ((it.address - base) / PAGE, it.size / PAGE)))
 }
 
 /// Allocates a block, and queues work on its stream that fills it with `tag`.

@@ -71,27 +71,41 @@ fn faulty(op: impl Strategy<Value = Op> + 'static) -> impl Strategy<Value = Op> 
     ]
 }
 
-fn setup(spills: bool) -> impl Strategy<Value = Setup> {
+/// Adds uses that the pool is not told of.
+fn careless(op: impl Strategy<Value = Op> + 'static) -> impl Strategy<Value = Op> {
+    prop_oneof![
+        8 => op,
+        1 => (any::<usize>(), 0..STREAMS)
+            .prop_map(|(block, stream)| Op::UnrecordedUse { block, stream }),
+    ]
+}
+
+fn setup(spills: bool, device_fences: bool) -> impl Strategy<Value = Setup> {
     let (most, spill) = if spills { (48, 6..64u64) } else { (160, 0..1) };
     let room = move || proptest::option::weighted(0.6, 16 * MIB..most * MIB);
     let page_size = select(&[Some(PAGE), Some(2 * PAGE), Some(3 * PAGE), None][..]);
-    (room(), room(), page_size, spill).prop_map(|(capacity, limit, page_size, spill)| Setup {
+    (room(), room(), page_size, spill).prop_map(move |(capacity, limit, page_size, spill)| Setup {
         capacity,
         limit,
         page_size,
         spill: spill * MIB,
+        device_fences,
     })
 }
 
 /// Runs the model on random operations, and checks that they came to the pool's rare paths.
 fn run(op: impl Strategy<Value = Op>, spills: bool) -> Reach {
+    run_on(setup(spills, false), op)
+}
+
+fn run_on(setup: impl Strategy<Value = Setup>, op: impl Strategy<Value = Op>) -> Reach {
     let mut runner = TestRunner::new(Config {
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..Config::default()
     });
     let reach = RefCell::new(Reach::default());
-    let outcome = runner.run(&(setup(spills), vec(op, 0..300)), |(setup, ops)| {
+    let outcome = runner.run(&(setup, vec(op, 0..300)), |(setup, ops)| {
         let mut model = Model::new(setup);
         for op in ops {
             model.apply(op, &mut reach.borrow_mut());
@@ -141,5 +155,14 @@ fn spill_and_sleep_lose_no_byte() {
             reach.refused_wakes,
         ];
         assert!(paths.iter().all(|&count| count >= 20), "{reach:?}");
+    }
+}
+
+#[test]
+fn with_device_fences_no_use_needs_recording() {
+    let plain = run_on(setup(false, true), careless(any_op()));
+    let hard = run_on(setup(true, true), careless(faulty(surviving_op())));
+    for reach in [plain, hard] {
+        assert!(reach.beside_unrecorded_work >= 1000, "{reach:?}");
     }
 }

@@ -21,12 +21,15 @@ fn large_blocks_have_sixteen_times_the_device_and_in_an_arena_twice() {
 }
 
 #[test]
-fn a_range_that_the_driver_refuses_is_halved() {
+fn a_range_that_the_driver_refuses_is_halved_and_the_rest_reserved_later() {
     let (device, pool) = pool_of(4 * GIB / PAGE);
     for call in [1, 2] {
         device.fail_call_with(call, IoError::OutOfMemory { size: GIB });
     }
-    assert_eq!(gib_of_addresses(|request| pool.allocate(request)), 16);
+    drop(pool.allocate(PAGE).unwrap());
+    let space = &pool.segments()[0].space;
+    assert_eq!(space.end - space.start, 16 * GIB + PAGE);
+    assert_eq!(gib_of_addresses(|request| pool.allocate(request)), 64);
 }
 
 #[test]
@@ -93,4 +96,25 @@ fn without_an_allowance_a_full_device_costs_no_range_for_spills() {
     device.set_foreign_bytes(8 * PAGE);
     out_of_memory(pool.allocate(4 * PAGE));
     assert_eq!(device.ranges(), 1);
+}
+
+#[test]
+fn a_thousand_arenas_take_few_addresses_and_each_can_still_fill_the_device() {
+    let (device, pool) = pool_of(140 * GIB / PAGE);
+    let arenas = Vec::from_iter((0..1000).map(|_| pool.arena()));
+    let mut blocks = Vec::new();
+    for arena in &arenas {
+        blocks.extend([1, PAGE].map(|bytes| arena.allocate(bytes).unwrap()));
+    }
+    let spaces = pool.segments().into_iter().map(|it| it.space);
+    let reserved: u64 = spaces.map(|space| space.end - space.start).sum();
+    assert!(reserved < 32 << 40, "{} TiB", reserved >> 40);
+
+    blocks.clear();
+    let last = arenas.last().unwrap();
+    blocks.extend((0..14).map(|_| last.allocate(on(A, 10 * GIB - PAGE)).unwrap()));
+    for (tag, block) in (0..).zip(&blocks) {
+        device.write(A, &span(block), tag).unwrap();
+    }
+    pool.check_invariants();
 }

@@ -93,3 +93,19 @@ fn an_unmap_before_the_fence_is_caught() {
     pool.trim().unwrap_err();
     assert_eq!(device.violations(), [Violation::InUse { stream: A }]);
 }
+
+#[test]
+fn safe_code_cannot_pass_any_address_off_as_the_hosts() {
+    use snugmem::MemoryResource;
+
+    let pool = pool_on(Tampered::new(&SimDevice::new(PAGE), Lie::Nothing).claiming_host());
+    let arena = pool.arena();
+    for outcome in [
+        MemoryResource::allocate(&pool, 8, 8),
+        MemoryResource::allocate(&arena, 8, 8),
+    ] {
+        assert!(outcome.unwrap_err().to_string().contains("HostMapped"));
+    }
+    // Its blocks are only numbers, so they do no harm.
+    pool.allocate(8).unwrap();
+}

@@ -177,3 +177,24 @@ fn other_threads_use_the_pool_while_one_waits() {
         waiter.join().unwrap().unwrap();
     });
 }
+
+#[test]
+fn only_device_fences_protect_a_use_that_was_not_recorded() {
+    for device_fences in [false, true] {
+        let config = snugmem::Config::new();
+        let (device, pool) = crate::pool_with(match device_fences {
+            true => config.device_fences(),
+            false => config,
+        });
+        let block = filled(&device, &pool, A, PAGE, 1);
+        device.hold(B);
+        device.read(B, &span(&block), 1).unwrap();
+        drop(block);
+        let next = pool.allocate(on(crate::C, PAGE)).unwrap();
+        assert_eq!(
+            device.write(crate::C, &span(&next), 2).is_ok(),
+            device_fences
+        );
+        device.finish(B);
+    }
+}

@@ -28,7 +28,7 @@ pub trait Tamper: Debug + Send + Sync + 'static {
     }
 }
 
-pub struct Tampered {
+pub struct Tampered<const CLAIMS_HOST: bool = false> {
     device: SimDevice,
     tamper: Arc<dyn Tamper>,
 }
@@ -39,6 +39,12 @@ impl Tampered {
             device: device.clone(),
             tamper: Arc::new(tamper),
         }
+    }
+
+    /// The same, but it says that its addresses are the host's.
+    pub fn claiming_host(self) -> Tampered<true> {
+        let Self { device, tamper } = self;
+        Tampered { device, tamper }
     }
 }
 
@@ -58,7 +64,7 @@ impl Fence for TamperedFence {
     }
 }
 
-impl StreamFences for Tampered {
+impl<const CLAIMS_HOST: bool> StreamFences for Tampered<CLAIMS_HOST> {
     fn record(&mut self, stream: Stream) -> Result<Progress, IoError> {
         Ok(match self.tamper.record(&mut self.device, stream)? {
             Progress::Busy(fence) => {
@@ -70,7 +76,7 @@ impl StreamFences for Tampered {
     }
 }
 
-impl ComputeStorage for Tampered {
+impl<const CLAIMS_HOST: bool> ComputeStorage for Tampered<CLAIMS_HOST> {
     type Resource = DeviceSpan;
 
     fn alignment(&self) -> usize {
@@ -102,9 +108,11 @@ impl ComputeStorage for Tampered {
     }
 }
 
-impl VirtualMemory for Tampered {
+impl<const CLAIMS_HOST: bool> VirtualMemory for Tampered<CLAIMS_HOST> {
     type Range = SimRange;
     type Page = SimPage;
+
+    const IS_HOST: bool = CLAIMS_HOST;
 
     fn granularity(&self) -> u64 {
         self.device.granularity()

@@ -2,12 +2,13 @@
 
 use core::{mem, ptr};
 
-use cudarc::driver::sys::{self, CUresult, CUstream};
+use cudarc::driver::sys::{self, CUstream};
 
 use super::context::Entered;
-use super::error::{check, check_allocation, refusal};
+use super::error::refusal;
 use super::properties::memory_info;
-use super::{CudaDevice, Shared};
+use super::streams::EVERY_STREAM;
+use super::{CudaDevice, DeviceState};
 use crate::{
     ComputeStorage, DeviceSpan, IoError, ManagedMemoryBinding, StorageHandle, StorageId,
     StreamFences,
@@ -26,12 +27,12 @@ unsafe impl Send for CopyStream {}
 unsafe impl Sync for CopyStream {}
 
 impl CopyStream {
-    pub fn new(_: &Entered<'_>) -> Result<Self, IoError> {
+    pub fn new(driver: &Entered<'_>) -> Result<Self, IoError> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         let mut stream = ptr::null_mut();
         // SAFETY: the pointer is to a local.
-        let status = unsafe { sys::cuStreamCreate(&mut stream, flags) };
-        check("cuStreamCreate", status).map(|()| Self(stream))
+        let call = unsafe { driver.cuStreamCreate(&mut stream, flags) };
+        call.check().map(|()| Self(stream))
     }
 
     /// Queues a copy.
@@ -44,16 +45,16 @@ impl CopyStream {
         from: u64,
         to: u64,
         size: u64,
-        _: &Entered<'_>,
+        driver: &Entered<'_>,
     ) -> Result<(), IoError> {
         // SAFETY: the stream is alive, and the caller promises the rest.
-        let status = unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, size as usize, self.0) };
-        check("cuMemcpyDtoDAsync", status)
+        let call = unsafe { driver.cuMemcpyDtoDAsync_v2(to, from, size as usize, self.0) };
+        call.check()
     }
 
-    pub fn destroy(&mut self, _: &Entered<'_>) {
+    pub fn destroy(&mut self, driver: &Entered<'_>) {
         // SAFETY: the stream is this value's own, and its handle is forgotten here.
-        unsafe { sys::cuStreamDestroy_v2(mem::replace(&mut self.0, ptr::null_mut())) };
+        _ = unsafe { driver.cuStreamDestroy_v2(mem::replace(&mut self.0, ptr::null_mut())) };
     }
 }
 
@@ -65,14 +66,17 @@ pub(super) fn charge(size: u64, granularity: u64) -> Option<u64> {
     size.max(1).checked_next_multiple_of(unit)
 }
 
-impl Shared {
+impl DeviceState {
     /// A buffer that the driver will not take back stays counted as held.
-    pub(super) fn free_unflushed(&self, _: &Entered<'_>) {
+    pub(super) fn free_unflushed(&self, driver: &Entered<'_>) {
         // The driver may wait for kernels, so the lock is not held meanwhile.
         let buffers = mem::take(&mut self.memory().unflushed);
         for buffer in buffers {
             // SAFETY: the buffer came from `cuMemAlloc`, and has left the table.
-            if unsafe { sys::cuMemFree_v2(buffer.address()) } == CUresult::CUDA_SUCCESS {
+            if unsafe { driver.cuMemFree_v2(buffer.address()) }
+                .check()
+                .is_ok()
+            {
                 self.memory().usage.count_release(buffer.size());
             }
         }
@@ -87,37 +91,35 @@ impl ComputeStorage for CudaDevice {
     }
 
     fn get(&mut self, handle: &StorageHandle) -> DeviceSpan {
-        let span = self.shared.memory().spans.resolve(handle);
+        let span = self.state.memory().spans.resolve(handle);
         span.unwrap_or_else(|error| panic!("{error}"))
     }
 
     /// The handle covers all that the driver charges for, which may be more than `size`.
     fn alloc(&mut self, size: u64) -> Result<StorageHandle, IoError> {
         let max = self.max_buffer_size();
-        let charged = charge(size, self.shared.properties.granularity)
+        let charged = charge(size, self.state.properties.granularity)
             .filter(|_| size <= max)
             .ok_or(IoError::TooLarge { size, max })?;
-        let _entered = self.shared.context.enter()?;
+        let driver = self.state.context.enter()?;
         let mut address = 0;
         // SAFETY: the pointer is to a local.
-        check_allocation("cuMemAlloc", size, unsafe {
-            sys::cuMemAlloc_v2(&mut address, charged as usize)
-        })?;
-        let mut memory = self.shared.memory();
+        unsafe { driver.cuMemAlloc_v2(&mut address, charged as usize) }.check_allocation(size)?;
+        let mut memory = self.state.memory();
         memory.usage.count_allocation(charged);
         Ok(memory.spans.insert_buffer(address, charged))
     }
 
     fn dealloc(&mut self, id: StorageId) {
-        let mut memory = self.shared.memory();
+        let mut memory = self.state.memory();
         let buffer = memory.spans.remove_buffer(id);
         memory.unflushed.extend(buffer);
     }
 
     /// If there is a buffer to free, the driver may first wait for all running kernels.
     fn flush(&mut self) {
-        if let Ok(entered) = self.shared.context.enter() {
-            self.shared.free_unflushed(&entered);
+        if let Ok(driver) = self.state.context.enter() {
+            self.state.free_unflushed(&driver);
         }
     }
 
@@ -126,16 +128,16 @@ impl ComputeStorage for CudaDevice {
     }
 
     fn available_memory(&self) -> Option<u64> {
-        let entered = self.shared.context.enter_untimed().ok()?;
-        memory_info(&entered).ok().map(|info| info.free)
+        let driver = self.state.context.enter_untimed().ok()?;
+        memory_info(&driver).ok().map(|info| info.free)
     }
 
     fn total_memory(&self) -> Option<u64> {
-        Some(self.shared.properties.total_memory)
+        Some(self.state.properties.total_memory)
     }
 
     fn max_buffer_size(&self) -> u64 {
-        self.shared.properties.total_memory
+        self.state.properties.total_memory
     }
 
     fn fences(&mut self) -> Option<&mut dyn StreamFences> {
@@ -149,13 +151,10 @@ impl ComputeStorage for CudaDevice {
     /// Waits for the whole context. That would break a graph capture, so it is refused while a
     /// stream that was added to the device is capturing.
     fn relocation_barrier(&mut self) -> Result<(), IoError> {
-        let entered = self.shared.context.enter_untimed()?;
-        if self.shared.streams().is_any_capturing(&entered)? {
+        if !self.wait_for(EVERY_STREAM)? {
             return Err(refusal("cannot wait for the device during a graph capture"));
         }
-        // SAFETY: the context is current.
-        check("cuCtxSynchronize", unsafe { sys::cuCtxSynchronize() })?;
-        self.shared.memory().usage.barriers += 1;
+        self.state.memory().usage.barriers += 1;
         Ok(())
     }
 
@@ -164,22 +163,20 @@ impl ComputeStorage for CudaDevice {
         source: &StorageHandle,
         target: &StorageHandle,
     ) -> Result<(), IoError> {
-        let entered = self.shared.context.enter()?;
-        let mut memory = self.shared.memory();
+        let driver = self.state.context.enter()?;
+        let mut memory = self.state.memory();
         let (from, to) = memory.spans.resolve_copy(source, target)?;
-        let stream = &self.shared.copy_stream;
+        let stream = &self.state.copy_stream;
         // SAFETY: both ranges lie in buffers of this device, which the lock keeps in the table.
-        unsafe { stream.copy(from.address(), to.address(), from.size(), &entered) }?;
+        unsafe { stream.copy(from.address(), to.address(), from.size(), &driver) }?;
         memory.usage.copied_bytes += from.size();
         Ok(())
     }
 
     fn relocation_complete(&mut self) -> Result<(), IoError> {
-        let _entered = self.shared.context.enter()?;
+        let driver = self.state.context.enter()?;
         // SAFETY: the stream lives as long as the device.
-        check("cuStreamSynchronize", unsafe {
-            sys::cuStreamSynchronize(self.shared.copy_stream.0)
-        })
+        unsafe { driver.cuStreamSynchronize(self.state.copy_stream.0) }.check()
     }
 }
 

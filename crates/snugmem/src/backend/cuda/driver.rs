@@ -1,113 +1,188 @@
-//! Finds and starts the driver.
-//!
-//! cudarc looks each function up at its first call, and panics if it is missing. So every
-//! function that this back end needs is looked up here first, where that can be an error.
+//! The table of the driver's functions, through which every call of this back end goes.
+
+#![allow(non_snake_case, reason = "the names are the driver's")]
 
 use alloc::format;
+use core::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use core::{fmt, mem, ptr};
 use std::sync::OnceLock;
 
-use cudarc::driver::sys;
+use cudarc::driver::sys::{
+    CUcontext, CUdevice, CUdeviceptr, CUevent, CUgraph, CUgraphNode, CUmemAccessDesc,
+    CUmemAllocationProp, CUmemGenericAllocationHandle as Handle, CUstream,
+};
 
-use super::error::{check, unavailable};
+use super::error::{Call, NOT_FOUND, Status, unavailable};
 use crate::{DriverError, IoError};
 
-/// What this back end calls, itself or through cudarc's context. CUDA 11.0 has them all.
-const FUNCTIONS: &[&str] = &[
-    "cuCtxGetCurrent",
-    "cuCtxPopCurrent_v2",
-    "cuCtxPushCurrent_v2",
-    "cuCtxSetCurrent",
-    "cuCtxSynchronize",
-    "cuDeviceGet",
-    "cuDeviceGetAttribute",
-    "cuDeviceGetCount",
-    "cuDeviceGetName",
-    "cuDevicePrimaryCtxRelease_v2",
-    "cuDevicePrimaryCtxRetain",
-    "cuEventCreate",
-    "cuEventDestroy_v2",
-    "cuEventQuery",
-    "cuEventRecord",
-    "cuEventSynchronize",
-    "cuInit",
-    "cuMemAddressFree",
-    "cuMemAddressReserve",
-    "cuMemAllocManaged",
-    "cuMemAlloc_v2",
-    "cuMemCreate",
-    "cuMemExportToShareableHandle",
-    "cuMemFreeHost",
-    "cuMemFree_v2",
-    "cuMemGetAllocationGranularity",
-    "cuMemGetInfo_v2",
-    "cuMemHostAlloc",
-    "cuMemImportFromShareableHandle",
-    "cuMemMap",
-    "cuMemRelease",
-    "cuMemRetainAllocationHandle",
-    "cuMemSetAccess",
-    "cuMemUnmap",
-    "cuMemcpyDtoDAsync_v2",
-    "cuMemsetD8Async",
-    "cuStreamCreate",
-    "cuStreamDestroy_v2",
-    "cuStreamIsCapturing",
-    "cuStreamQuery",
-    "cuStreamSynchronize",
-    "cuStreamWaitEvent",
-    "cuThreadExchangeStreamCaptureMode",
-];
+const LIBRARY: &str = if cfg!(windows) {
+    "nvcuda.dll"
+} else {
+    "libcuda.so.1"
+};
 
-/// Loads the driver and starts it. After this has succeeded, its functions may be called.
-pub(super) fn start() -> Result<(), IoError> {
-    static LOADED: OnceLock<Result<(), DriverError>> = OnceLock::new();
-    let loaded = LOADED.get_or_init(load).clone();
-    loaded.map_err(IoError::Unavailable)?;
-    // SAFETY: the function exists, takes no pointer, and may be called any number of times.
-    check("cuInit", unsafe { sys::cuInit(0) }).map_err(unavailable)
+macro_rules! functions {
+    ($($is_needed:literal { $($name:ident($($argument:ident: $kind:ty),*);)* })*) => {
+        /// A CUDA driver's functions.
+        pub struct Driver {
+            $($($name: Option<unsafe extern "C" fn($($kind),*) -> Status>,)*)*
+        }
+
+        impl Driver {
+            /// The functions whose addresses `find` gives, by their names in the driver's library.
+            ///
+            /// # Errors
+            ///
+            /// When one that CUDA 11.0 has is missing.
+            ///
+            /// # Safety
+            ///
+            /// Each address is null, or that of the driver's function for the life of the process.
+            pub unsafe fn new(find: impl Fn(&str) -> *const c_void) -> Result<Self, IoError> {
+                Ok(Self { $($($name: match find(stringify!($name)) {
+                    found if $is_needed && found.is_null() => return Err(lacks(stringify!($name))),
+                    // SAFETY: the caller's promise, and null stands for `None`.
+                    found => unsafe {
+                        mem::transmute::<*const c_void, Option<unsafe extern "C" fn($($kind),*) -> Status>>(found)
+                    },
+                },)*)* })
+            }
+
+            $($(
+                /// # Safety
+                ///
+                /// As the driver's manual says.
+                #[allow(dead_code, reason = "its users depend on the platform")]
+                #[inline]
+                pub(super) unsafe fn $name(&self, $($argument: $kind),*) -> Call<'_> {
+                    // SAFETY: the caller's promise.
+                    let status = self.$name.map_or(NOT_FOUND, |it| unsafe { it($($argument),*) });
+                    Call::new(self, stringify!($name), status)
+                }
+            )*)*
+        }
+    };
 }
 
-fn load() -> Result<(), DriverError> {
-    // Where cudarc loads the driver at run time, its two functions hide the stand-ins below.
-    #[allow(unused_imports)]
-    use sys::*;
-
-    // SAFETY: loading NVIDIA's library runs only its own initialisers.
-    if !unsafe { is_culib_present() } {
-        return Err(DriverError::new(
-            "CUDA is unavailable: the NVIDIA driver (libcuda) was not found",
-        ));
+functions! {
+    true {
+        cuCtxGetCurrent(context: *mut CUcontext);
+        cuCtxPopCurrent_v2(context: *mut CUcontext);
+        cuCtxPushCurrent_v2(context: CUcontext);
+        cuCtxSetCurrent(context: CUcontext);
+        cuCtxSynchronize();
+        cuDeviceCanAccessPeer(can: *mut c_int, device: CUdevice, peer: CUdevice);
+        cuDeviceGet(device: *mut CUdevice, ordinal: c_int);
+        cuDeviceGetAttribute(value: *mut c_int, attribute: c_uint, device: CUdevice);
+        cuDeviceGetCount(count: *mut c_int);
+        cuDeviceGetName(name: *mut c_char, length: c_int, device: CUdevice);
+        cuDevicePrimaryCtxRelease_v2(device: CUdevice);
+        cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
+        cuEventCreate(event: *mut CUevent, flags: c_uint);
+        cuEventDestroy_v2(event: CUevent);
+        cuEventQuery(event: CUevent);
+        cuEventRecord(event: CUevent, stream: CUstream);
+        cuEventSynchronize(event: CUevent);
+        cuGetErrorName(status: Status, name: *mut *const c_char);
+        cuInit(flags: c_uint);
+        cuMemAddressFree(address: CUdeviceptr, size: usize);
+        cuMemAddressReserve(address: *mut CUdeviceptr, size: usize, alignment: usize, at: CUdeviceptr, flags: u64);
+        cuMemAllocManaged(address: *mut CUdeviceptr, size: usize, flags: c_uint);
+        cuMemAlloc_v2(address: *mut CUdeviceptr, size: usize);
+        cuMemCreate(page: *mut Handle, size: usize, properties: *const CUmemAllocationProp, flags: u64);
+        cuMemExportToShareableHandle(shareable: *mut c_void, page: Handle, kind: c_uint, flags: u64);
+        cuMemFreeHost(pointer: *mut c_void);
+        cuMemFree_v2(address: CUdeviceptr);
+        cuMemGetAllocationGranularity(bytes: *mut usize, properties: *const CUmemAllocationProp, which: c_uint);
+        cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
+        cuMemHostAlloc(pointer: *mut *mut c_void, size: usize, flags: c_uint);
+        cuMemImportFromShareableHandle(page: *mut Handle, shareable: *mut c_void, kind: c_uint);
+        cuMemMap(address: CUdeviceptr, size: usize, offset: usize, page: Handle, flags: u64);
+        cuMemRelease(page: Handle);
+        cuMemRetainAllocationHandle(page: *mut Handle, address: *mut c_void);
+        cuMemSetAccess(address: CUdeviceptr, size: usize, access: *const CUmemAccessDesc, count: usize);
+        cuMemUnmap(address: CUdeviceptr, size: usize);
+        cuMemcpyDtoDAsync_v2(to: CUdeviceptr, from: CUdeviceptr, size: usize, stream: CUstream);
+        cuMemsetD8Async(address: CUdeviceptr, value: u8, size: usize, stream: CUstream);
+        cuStreamCreate(stream: *mut CUstream, flags: c_uint);
+        cuStreamDestroy_v2(stream: CUstream);
+        cuStreamIsCapturing(stream: CUstream, status: *mut c_uint);
+        cuStreamQuery(stream: CUstream);
+        cuStreamSynchronize(stream: CUstream);
+        cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint);
+        cuThreadExchangeStreamCaptureMode(mode: *mut c_uint);
     }
-    // SAFETY: the library is present, and the address of the function is not used.
-    let has = |name: &str| unsafe { culib().get::<*const ()>(name.as_bytes()) }.is_ok();
-    match FUNCTIONS.iter().find(|name| !has(name)) {
-        None => Ok(()),
-        Some(name) => Err(DriverError::new(format!(
-            "CUDA is unavailable: the NVIDIA driver is too old, and lacks {name}"
-        ))),
+    // Where one of these is missing, its call fails.
+    false {
+        cuCtxRecordEvent(context: CUcontext, event: CUevent);
+        cuGraphNodeGetDependencies(node: CUgraphNode, nodes: *mut CUgraphNode, count: *mut usize);
+        cuStreamGetCaptureInfo_v2(stream: CUstream, status: *mut c_uint, id: *mut u64, graph: *mut CUgraph, nodes: *mut *const CUgraphNode, count: *mut usize);
+        cuStreamGetId(stream: CUstream, id: *mut u64);
     }
 }
 
-#[allow(unused_imports)]
-use linked::{culib, is_culib_present};
+impl Driver {
+    /// The driver that is installed on this machine.
+    ///
+    /// # Errors
+    ///
+    /// [`IoError::Unavailable`] when it is missing or too old.
+    pub fn installed() -> Result<&'static Self, IoError> {
+        static INSTALLED: OnceLock<Result<Driver, IoError>> = OnceLock::new();
+        let load = || {
+            // SAFETY: loading NVIDIA's library runs only its own initialisers.
+            let library = unsafe { libloading::Library::new(LIBRARY) }.map_err(|_| {
+                let reason = "CUDA is unavailable: the NVIDIA driver (libcuda) was not found";
+                IoError::Unavailable(DriverError::new(reason))
+            })?;
+            let library = mem::ManuallyDrop::new(library);
+            // SAFETY: the library is the driver, and is never unloaded.
+            unsafe { Self::new(|name| library.get(name.as_bytes()).map_or(ptr::null(), |it| *it)) }
+        };
+        INSTALLED.get_or_init(load).as_ref().map_err(Clone::clone)
+    }
 
-/// Stand-ins for a build in which another crate makes cudarc link the driver. cudarc then has no
-/// loader, and the linker has already found every function.
-#[allow(dead_code)]
-mod linked {
-    pub struct Library;
+    /// Starts the driver, and counts its GPUs.
+    pub(super) fn start(&self) -> Result<usize, IoError> {
+        let mut count = 0;
+        // SAFETY: the first may be called any number of times, and the pointer is to a local.
+        unsafe {
+            self.cuInit(0).check().map_err(unavailable)?;
+            (self.cuDeviceGetCount(&mut count).check()).map_err(unavailable)?;
+        }
+        Ok(count as usize)
+    }
 
-    impl Library {
-        pub fn get<T>(&self, _name: &[u8]) -> Result<(), T> {
-            Ok(())
+    /// The GPU numbered `ordinal`.
+    pub(super) fn device(&self, ordinal: usize) -> Result<CUdevice, IoError> {
+        let (mut device, ordinal) = (0, c_int::try_from(ordinal).unwrap_or(c_int::MAX));
+        // SAFETY: the pointer is to a local.
+        (unsafe { self.cuDeviceGet(&mut device, ordinal) }.check()).map(|()| device)
+    }
+
+    /// Whether it can fence a whole context, which takes CUDA 12.5.
+    pub(super) fn has_context_fences(&self) -> bool {
+        self.cuCtxRecordEvent.is_some()
+    }
+
+    pub(super) fn name_of(&self, status: Status) -> Option<&'static CStr> {
+        let mut name = ptr::null();
+        // SAFETY: the pointer is to a local, which stays null or gets one of the driver's constants.
+        unsafe {
+            _ = self.cuGetErrorName(status, &mut name);
+            (!name.is_null()).then(|| CStr::from_ptr(name))
         }
     }
+}
 
-    pub unsafe fn is_culib_present() -> bool {
-        true
-    }
+fn lacks(function: &str) -> IoError {
+    IoError::Unavailable(DriverError::new(format!(
+        "CUDA is unavailable: the NVIDIA driver is too old, and lacks {function}"
+    )))
+}
 
-    pub unsafe fn culib() -> Library {
-        Library
+impl fmt::Debug for Driver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Driver").finish_non_exhaustive()
     }
 }

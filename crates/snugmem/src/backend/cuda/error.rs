@@ -2,43 +2,81 @@
 
 use alloc::borrow::Cow;
 use alloc::format;
+use alloc::string::ToString;
+use core::ffi::c_uint;
 
-use cudarc::driver::sys::CUresult;
-
+use super::driver::Driver;
 use crate::{DriverError, IoError};
 
-/// Checks the status of the driver's function `call`.
-pub(super) fn check(call: &str, status: CUresult) -> Result<(), IoError> {
-    if status == CUresult::CUDA_SUCCESS {
-        Ok(())
-    } else {
-        Err(failure(call, status))
-    }
+/// A `CUresult`. It is a plain number, since a newer driver has codes that no enum here would.
+pub(super) type Status = c_uint;
+
+pub(super) const SUCCESS: Status = 0;
+pub(super) const INVALID_VALUE: Status = 1;
+pub(super) const OUT_OF_MEMORY: Status = 2;
+pub(super) const NOT_FOUND: Status = 500;
+const NOT_READY: Status = 600;
+pub(super) const STREAM_CAPTURE_IMPLICIT: Status = 906;
+pub(super) const CAPTURED_EVENT: Status = 907;
+
+/// After these every later call in the context fails too: a driver that has shut down, a context
+/// that is gone, errors of the hardware, and the faults of kernels.
+const FATAL: [Status; 17] = [
+    4, 709, 214, 220, 226, 810, 911, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721,
+];
+
+/// How a call to the driver ended.
+#[must_use]
+pub(super) struct Call<'a> {
+    driver: &'a Driver,
+    function: &'static str,
+    pub status: Status,
 }
 
-/// Checks the status of a call that asked for `size` bytes.
-pub(super) fn check_allocation(call: &str, size: u64, status: CUresult) -> Result<(), IoError> {
-    if status == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
-        return Err(IoError::OutOfMemory { size });
+impl<'a> Call<'a> {
+    #[inline]
+    pub fn new(driver: &'a Driver, function: &'static str, status: Status) -> Self {
+        Self {
+            driver,
+            function,
+            status,
+        }
     }
-    check(call, status)
-}
 
-/// Checks the status of a call that asked whether work has finished, and gives its answer.
-pub(super) fn check_query(call: &str, status: CUresult) -> Result<bool, IoError> {
-    if status == CUresult::CUDA_ERROR_NOT_READY {
-        return Ok(false);
+    #[inline]
+    pub fn check(self) -> Result<(), IoError> {
+        match self.status {
+            SUCCESS => Ok(()),
+            _ => Err(self.failure()),
+        }
     }
-    check(call, status).map(|()| true)
-}
 
-/// The error for a call that ended with `status`.
-pub(super) fn failure(call: &str, status: CUresult) -> IoError {
-    let error = DriverError::new(format!("{call} failed with {status:?}")).with_code(status as i64);
-    if is_fatal(status) {
-        IoError::DeviceLost(error)
-    } else {
-        IoError::Driver(error)
+    /// Checks a call that asked for `size` bytes.
+    pub fn check_allocation(self, size: u64) -> Result<(), IoError> {
+        match self.status {
+            OUT_OF_MEMORY => Err(IoError::OutOfMemory { size }),
+            _ => self.check(),
+        }
+    }
+
+    /// Checks a call that asked whether work has finished, and gives its answer.
+    pub fn check_query(self) -> Result<bool, IoError> {
+        match self.status {
+            NOT_READY => Ok(false),
+            _ => self.check().map(|()| true),
+        }
+    }
+
+    #[cold]
+    fn failure(self) -> IoError {
+        let (function, status) = (self.function.trim_end_matches("_v2"), self.status);
+        let name = self.driver.name_of(status);
+        let name = name.map_or_else(|| status.to_string().into(), |it| it.to_string_lossy());
+        let error = DriverError::new(format!("{function} failed with {name}"));
+        match FATAL.contains(&status) {
+            true => IoError::DeviceLost(error.with_code(status.into())),
+            false => IoError::Driver(error.with_code(status.into())),
+        }
     }
 }
 
@@ -58,62 +96,4 @@ pub(super) fn unavailable(cause: IoError) -> IoError {
         Some(code) => error.with_code(code),
         None => error,
     })
-}
-
-/// `CUDA_ERROR_CONTAINED`, `_TENSOR_MEMORY_LEAK` and `_MPS_CLIENT_TERMINATED`, which older bindings
-/// cannot name.
-const NEWER_FATAL: [u32; 3] = [226, 721, 810];
-
-/// Whether every later call in the context will fail too.
-fn is_fatal(status: CUresult) -> bool {
-    NEWER_FATAL.contains(&(status as u32))
-        || matches!(
-            status,
-            CUresult::CUDA_ERROR_DEINITIALIZED
-                | CUresult::CUDA_ERROR_CONTEXT_IS_DESTROYED
-                | CUresult::CUDA_ERROR_ECC_UNCORRECTABLE
-                | CUresult::CUDA_ERROR_NVLINK_UNCORRECTABLE
-                | CUresult::CUDA_ERROR_ILLEGAL_ADDRESS
-                | CUresult::CUDA_ERROR_ILLEGAL_INSTRUCTION
-                | CUresult::CUDA_ERROR_MISALIGNED_ADDRESS
-                | CUresult::CUDA_ERROR_INVALID_ADDRESS_SPACE
-                | CUresult::CUDA_ERROR_INVALID_PC
-                | CUresult::CUDA_ERROR_HARDWARE_STACK_ERROR
-                | CUresult::CUDA_ERROR_ASSERT
-                | CUresult::CUDA_ERROR_LAUNCH_FAILED
-                | CUresult::CUDA_ERROR_LAUNCH_TIMEOUT
-                | CUresult::CUDA_ERROR_EXTERNAL_DEVICE
-        )
-}
-
-#[cfg(test)]
-mod tests {
-    use alloc::string::ToString;
-
-    use super::*;
-
-    #[test]
-    fn statuses_are_told_apart() {
-        let error = |status| check_allocation("cuMemCreate", 7, status).unwrap_err();
-        assert_eq!(
-            error(CUresult::CUDA_ERROR_OUT_OF_MEMORY),
-            IoError::OutOfMemory { size: 7 }
-        );
-        assert!(matches!(
-            error(CUresult::CUDA_ERROR_ILLEGAL_ADDRESS),
-            IoError::DeviceLost(cause) if cause.code() == Some(700)
-        ));
-        assert_eq!(
-            error(CUresult::CUDA_ERROR_INVALID_VALUE).to_string(),
-            "cuMemCreate failed with CUDA_ERROR_INVALID_VALUE"
-        );
-    }
-
-    #[test]
-    fn only_success_means_that_work_has_finished() {
-        let answer = |status| check_query("cuEventQuery", status);
-        assert_eq!(answer(CUresult::CUDA_SUCCESS), Ok(true));
-        assert_eq!(answer(CUresult::CUDA_ERROR_NOT_READY), Ok(false));
-        assert!(answer(CUresult::CUDA_ERROR_LAUNCH_FAILED).is_err());
-    }
 }

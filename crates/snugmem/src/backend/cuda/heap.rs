@@ -12,11 +12,10 @@ use cudarc::driver::sys;
 
 use super::buffers::charge;
 use super::context::Entered;
-use super::error::{check, check_allocation};
 use super::properties::memory_info;
-use super::{CudaDevice, Shared, lock};
+use super::{CudaDevice, DeviceState, lock};
+use crate::api::resource::{Records, check_request};
 use crate::backend::limits::Limits;
-use crate::face::resource::{Records, check_request};
 use crate::{Allocation, Error, IoError, ResourceId, Stream, StreamFences};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,14 +118,14 @@ impl CudaDevice {
     ) -> Result<Allocation, Error> {
         let size = check_request(bytes, alignment)?;
         self.check_stream(stream)?;
-        let shared = &*self.shared;
+        let state = &*self.state;
         self.free_pending();
-        let entered = shared.context.enter()?;
+        let driver = state.context.enter()?;
         // Large pieces come aligned to a granule, so padding every request would be pure waste.
-        let mut piece = shared.take(kind, size, &entered)?;
+        let mut piece = state.take(kind, size, &driver)?;
         if !piece.address.is_multiple_of(alignment) {
-            shared.give_back(kind, piece, &entered)?;
-            piece = shared.take(kind, size.saturating_add(alignment - 1), &entered)?;
+            state.give_back(kind, piece, &driver)?;
+            piece = state.take(kind, size.saturating_add(alignment - 1), &driver)?;
         }
         let address = piece.address.next_multiple_of(alignment);
         let allocation = match NonNull::new(host_pointer(address).cast()) {
@@ -134,7 +133,7 @@ impl CudaDevice {
             _ => Allocation::on_device(address),
         };
         let users = Mutex::new(BTreeSet::from([stream]));
-        let records = shared.heaps.records(kind);
+        let records = state.heaps.records(kind);
         records.insert(allocation, bytes, Record { piece, users });
         Ok(allocation)
     }
@@ -146,7 +145,7 @@ impl CudaDevice {
         stream: Stream,
     ) -> Result<(), Error> {
         self.check_stream(stream)?;
-        let records = self.shared.heaps.records(kind).lock();
+        let records = self.state.heaps.records(kind).lock();
         lock(&records.get(allocation)?.users).insert(stream);
         Ok(())
     }
@@ -158,27 +157,27 @@ impl CudaDevice {
         allocation: Allocation,
         bytes: u64,
     ) -> Result<(), Error> {
-        let record = self.shared.heaps.records(kind).remove(allocation, bytes)?;
+        let record = self.state.heaps.records(kind).remove(allocation, bytes)?;
         self.free_pending();
         Ok(self.free(kind, record)?)
     }
 
     fn free(&self, kind: Kind, record: Record) -> Result<(), IoError> {
-        let shared = &*self.shared;
+        let state = &*self.state;
         let users = lock(&record.users).clone();
         // The driver's own free usually waits for the device, but does not promise to.
         for stream in users {
             if !self.wait_for(stream)? {
-                lock(&shared.heaps.pending).push((kind, record));
+                lock(&state.heaps.pending).push((kind, record));
                 return Ok(());
             }
         }
-        shared.give_back(kind, record.piece, &shared.context.enter()?)
+        state.give_back(kind, record.piece, &state.context.enter()?)
     }
 
     /// Tries the pending frees again. A failure has no caller left to hear of it.
     fn free_pending(&self) {
-        let pending = mem::take(&mut *lock(&self.shared.heaps.pending));
+        let pending = mem::take(&mut *lock(&self.state.heaps.pending));
         for (kind, record) in pending {
             let _ = self.free(kind, record);
         }
@@ -190,15 +189,15 @@ impl CudaDevice {
     }
 }
 
-impl Shared {
+impl DeviceState {
     /// Frees what was never deallocated, for a device that is closing.
-    pub(super) fn free_heaps(&self, entered: &Entered<'_>) {
+    pub(super) fn free_heaps(&self, driver: &Entered<'_>) {
         for (kind, record) in lock(&self.heaps.pending).drain(..) {
-            let _ = self.give_back(kind, record.piece, entered);
+            let _ = self.give_back(kind, record.piece, driver);
         }
         for kind in [Kind::Device, Kind::Managed, Kind::Pinned] {
             for (_, _, record) in self.heaps.records(kind).drain() {
-                let _ = self.give_back(kind, record.piece, entered);
+                let _ = self.give_back(kind, record.piece, driver);
             }
         }
     }
@@ -225,7 +224,7 @@ impl Shared {
         self.total(kind).min(isize::MAX as u64)
     }
 
-    fn take(&self, kind: Kind, size: u64, entered: &Entered<'_>) -> Result<Piece, IoError> {
+    fn take(&self, kind: Kind, size: u64, driver: &Entered<'_>) -> Result<Piece, IoError> {
         let max = self.max_size(kind);
         let charged = charge(size, self.properties.granularity)
             .filter(|_| size <= max)
@@ -234,19 +233,19 @@ impl Shared {
         match kind {
             Kind::Device => {
                 // SAFETY: the pointer is to a local.
-                let status = unsafe { sys::cuMemAlloc_v2(&mut address, bytes) };
-                check_allocation("cuMemAlloc", size, status)?;
+                let call = unsafe { driver.cuMemAlloc_v2(&mut address, bytes) };
+                call.check_allocation(size)?;
                 self.memory().usage.count_allocation(charged);
             }
             Kind::Managed => {
                 let mut budget = lock(&self.heaps.managed);
-                if charged > budget.room(memory_info(entered)?.free) {
+                if charged > budget.room(memory_info(driver)?.free) {
                     return Err(IoError::OutOfMemory { size });
                 }
                 let flags = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
                 // SAFETY: the pointer is to a local.
-                let status = unsafe { sys::cuMemAllocManaged(&mut address, bytes, flags) };
-                check_allocation("cuMemAllocManaged", size, status)?;
+                let call = unsafe { driver.cuMemAllocManaged(&mut address, bytes, flags) };
+                call.check_allocation(size)?;
                 budget.held += charged;
             }
             Kind::Pinned => {
@@ -257,8 +256,8 @@ impl Shared {
                 let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
                 let mut host = ptr::null_mut();
                 // SAFETY: the pointer is to a local.
-                let status = unsafe { sys::cuMemHostAlloc(&mut host, bytes, flags) };
-                check_allocation("cuMemHostAlloc", size, status)?;
+                let call = unsafe { driver.cuMemHostAlloc(&mut host, bytes, flags) };
+                call.check_allocation(size)?;
                 address = host.expose_provenance() as u64;
             }
         }
@@ -266,14 +265,14 @@ impl Shared {
         Ok(Piece { address, size })
     }
 
-    fn give_back(&self, kind: Kind, piece: Piece, _: &Entered<'_>) -> Result<(), IoError> {
+    fn give_back(&self, kind: Kind, piece: Piece, driver: &Entered<'_>) -> Result<(), IoError> {
         if kind == Kind::Pinned {
             // SAFETY: the piece came from `cuMemHostAlloc`, and is in no record.
-            let status = unsafe { sys::cuMemFreeHost(host_pointer(piece.address)) };
-            return check("cuMemFreeHost", status);
+            let call = unsafe { driver.cuMemFreeHost(host_pointer(piece.address)) };
+            return call.check();
         }
         // SAFETY: the piece came from `cuMemAlloc` or `cuMemAllocManaged`, and is in no record.
-        check("cuMemFree", unsafe { sys::cuMemFree_v2(piece.address) })?;
+        unsafe { driver.cuMemFree_v2(piece.address) }.check()?;
         if kind == Kind::Managed {
             lock(&self.heaps.managed).held -= piece.size;
         } else {

@@ -7,6 +7,7 @@ mod context;
 mod driver;
 mod error;
 mod fences;
+mod graph;
 mod heap;
 mod pages;
 mod properties;
@@ -19,13 +20,13 @@ mod typed;
 
 use alloc::collections::BTreeMap;
 use alloc::format;
-use alloc::sync::Arc;
+use alloc::sync::{Arc, Weak};
 use alloc::vec::Vec;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// The bindings whose contexts and streams this module takes.
 pub use cudarc;
-use cudarc::driver::{CudaContext, result};
+use cudarc::driver::CudaContext;
 pub use pages::{CudaPage, CudaRange};
 pub use resource::{CudaDeviceMemoryResource, CudaManagedMemoryResource, CudaPinnedMemoryResource};
 pub use source::CudaResource;
@@ -33,13 +34,23 @@ pub use typed::CudaBuffer;
 
 use self::buffers::CopyStream;
 use self::context::Context;
-use self::error::{failure, refusal, unavailable};
-use self::fences::SpareEvents;
+use self::driver::Driver;
+use self::error::{refusal, unavailable};
+use self::fences::{Barriers, SpareEvents};
 use self::heap::Heaps;
 use self::properties::Properties;
-use self::streams::Streams;
+use self::streams::Registry;
 use super::span::SpanTable;
 use crate::{DeviceSpan, DeviceUsage, IoError};
+
+/// What `snugmem-runtime` builds on. It has no stable interface.
+#[doc(hidden)]
+pub mod internal {
+    pub use super::driver::Driver;
+    pub use super::graph::{Ancestors, Tail};
+    pub use super::pages::MappedPage;
+    pub use super::streams::{Capture, EVERY_STREAM, Identity, RawStream};
+}
 
 /// One GPU. Clones share it, and may be used and dropped on any thread.
 ///
@@ -57,7 +68,7 @@ use crate::{DeviceSpan, DeviceUsage, IoError};
 /// ```
 #[derive(Clone, Debug)]
 pub struct CudaDevice {
-    shared: Arc<Shared>,
+    state: Arc<DeviceState>,
 }
 
 impl CudaDevice {
@@ -67,10 +78,7 @@ impl CudaDevice {
     ///
     /// [`IoError::Unavailable`] when the driver is missing, too old, or finds no GPU.
     pub fn count() -> Result<usize, IoError> {
-        driver::start()?;
-        let count = result::device::get_count()
-            .map_err(|error| unavailable(failure("cuDeviceGetCount", error.0)))?;
-        Ok(count as usize)
+        Driver::installed()?.start()
     }
 
     /// Opens the GPU numbered `ordinal`, in the primary context that the CUDA runtime also uses.
@@ -79,14 +87,30 @@ impl CudaDevice {
     ///
     /// [`IoError::Unavailable`] when there is no driver or no such GPU, or it cannot be opened.
     pub fn open(ordinal: usize) -> Result<Self, IoError> {
-        let count = Self::count()?;
+        Self::open_with(Driver::installed()?, ordinal, Context::primary_of_cudarc)
+    }
+
+    /// As [`open`](Self::open), on any driver. The device has no [`context`](Self::context).
+    ///
+    /// # Errors
+    ///
+    /// As for [`open`](Self::open).
+    #[doc(hidden)] // For `snugmem-runtime`. It has no stable interface.
+    pub fn open_on(driver: &'static Driver, ordinal: usize) -> Result<Self, IoError> {
+        Self::open_with(driver, ordinal, Context::primary)
+    }
+
+    fn open_with(
+        driver: &'static Driver,
+        ordinal: usize,
+        context: fn(&'static Driver, usize) -> Result<Context, IoError>,
+    ) -> Result<Self, IoError> {
+        let count = driver.start()?;
         if ordinal >= count {
             let reason = format!("there is no GPU {ordinal}, for the driver finds {count}");
             return Err(unavailable(refusal(reason)));
         }
-        Context::primary(ordinal)
-            .and_then(Self::new)
-            .map_err(unavailable)
+        (context(driver, ordinal).and_then(Self::new)).map_err(unavailable)
     }
 
     /// Opens the GPU of a context that the caller already has.
@@ -95,35 +119,38 @@ impl CudaDevice {
     ///
     /// [`IoError::Unavailable`] when the driver is too old, or the context cannot be used.
     pub fn from_context(context: Arc<CudaContext>) -> Result<Self, IoError> {
-        driver::start()?;
-        Self::new(Context::new(context)).map_err(unavailable)
+        let driver = Driver::installed()?;
+        driver.start()?;
+        Self::new(Context::of_cudarc(driver, context)).map_err(unavailable)
     }
 
     fn new(context: Context) -> Result<Self, IoError> {
-        let entered = context.enter_untimed()?;
-        let properties = Properties::query(context.cuda(), &entered)?;
-        let copy_stream = CopyStream::new(&entered)?;
-        drop(entered);
-        let shared = Arc::new(Shared {
+        let driver = context.enter_untimed()?;
+        let properties = Properties::query(context.device, &driver)?;
+        let copy_stream = CopyStream::new(&driver)?;
+        drop(driver);
+        let state = Arc::new(DeviceState {
             properties,
             copy_stream,
-            streams: Mutex::default(),
+            streams: Registry::default(),
+            peers: Mutex::default(),
+            barriers: Barriers::default(),
             spare_events: Mutex::default(),
             memory: Mutex::default(),
             heaps: Heaps::new(),
             context,
         });
-        Ok(Self { shared })
+        Ok(Self { state })
     }
 
     /// The GPU's product name.
     pub fn name(&self) -> &str {
-        &self.shared.properties.name
+        &self.state.properties.name
     }
 
     /// The context in which its memory is used.
     pub fn context(&self) -> &Arc<CudaContext> {
-        self.shared.context.cuda()
+        self.state.context.cudarc()
     }
 
     /// What it has given out since it was opened, with the driver's time as measured.
@@ -131,19 +158,32 @@ impl CudaDevice {
     /// The driver may wait for running kernels when it frees a buffer, and that counts too.
     pub fn usage(&self) -> DeviceUsage {
         DeviceUsage {
-            driver_time: self.shared.context.driver_time(),
-            ..self.shared.memory().usage
+            driver_time: self.state.context.driver_time(),
+            ..self.state.memory().usage
         }
+    }
+
+    /// Whether `peer` is another GPU, and could be granted access to its memory.
+    #[doc(hidden)] // For `snugmem-runtime`. It has no stable interface.
+    pub fn is_within_reach_of(&self, peer: &Self) -> bool {
+        let (Context { driver, device, .. }, mut can) = (&self.state.context, 0);
+        let peer = peer.state.context.device;
+        // SAFETY: the pointer is to a local, which stays zero if the call fails.
+        _ = unsafe { driver.cuDeviceCanAccessPeer(&mut can, peer, *device) };
+        peer != *device && can == 1
     }
 }
 
 /// What a device's clones, ranges, pages and fences have in common.
 #[derive(Debug)]
-struct Shared {
+struct DeviceState {
     properties: Properties,
     copy_stream: CopyStream,
     /// Locked before `spare_events`, where both are needed.
-    streams: Mutex<Streams>,
+    streams: Registry,
+    /// The other devices whose work uses its memory.
+    peers: Mutex<Vec<Weak<DeviceState>>>,
+    barriers: Barriers,
     spare_events: Mutex<SpareEvents>,
     memory: Mutex<Memory>,
     heaps: Heaps,
@@ -153,35 +193,31 @@ struct Shared {
 #[derive(Debug, Default)]
 struct Memory {
     spans: SpanTable,
-    /// The size of each mapping in every range, by its address.
-    mapped: BTreeMap<u64, u64>,
+    /// Each mapping in every range, by its address.
+    mapped: BTreeMap<u64, pages::MappedPage>,
     /// Buffers that were given back, and that the next flush frees.
     unflushed: Vec<DeviceSpan>,
     usage: DeviceUsage,
 }
 
-impl Shared {
-    fn streams(&self) -> MutexGuard<'_, Streams> {
-        lock(&self.streams)
-    }
-
+impl DeviceState {
     fn memory(&self) -> MutexGuard<'_, Memory> {
         lock(&self.memory)
     }
 }
 
-impl Drop for Shared {
+impl Drop for DeviceState {
     fn drop(&mut self) {
-        self.streams().clear(&self.context);
-        let Ok(entered) = self.context.enter_untimed() else {
+        self.streams.clear(&self.context);
+        let Ok(driver) = self.context.enter_untimed() else {
             return;
         };
         let buffers = self.memory().spans.take_buffers();
         self.memory().unflushed.extend(buffers);
-        self.free_unflushed(&entered);
-        self.free_heaps(&entered);
-        lock(&self.spare_events).truncate(0, &entered);
-        self.copy_stream.destroy(&entered);
+        self.free_unflushed(&driver);
+        self.free_heaps(&driver);
+        lock(&self.spare_events).truncate(0, &driver);
+        self.copy_stream.destroy(&driver);
     }
 }
 

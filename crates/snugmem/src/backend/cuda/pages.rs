@@ -5,20 +5,19 @@ use alloc::format;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
-use cudarc::driver::result;
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys;
 
 use super::context::Entered;
-use super::error::{check, check_allocation, failure, refusal};
+use super::error::{INVALID_VALUE, refusal};
 use super::heap::host_limits;
 use super::properties::access;
-use super::{CudaDevice, Shared};
+use super::{CudaDevice, DeviceState};
 use crate::{AddressRange, IoError, StorageId, VirtualMemory};
 
 /// Reserved addresses on a [`CudaDevice`]. Dropping it unmaps what is still mapped there.
 #[derive(Debug)]
 pub struct CudaRange {
-    shared: Arc<Shared>,
+    state: Arc<DeviceState>,
     id: StorageId,
     address: u64,
     size: u64,
@@ -59,19 +58,19 @@ impl AddressRange for CudaRange {
 
 impl Drop for CudaRange {
     fn drop(&mut self) {
-        let Ok(_entered) = self.shared.context.enter() else {
+        let Ok(driver) = self.state.context.enter() else {
             return;
         };
-        let mut memory = self.shared.memory();
+        let mut memory = self.state.memory();
         memory.spans.remove_range(self.id);
         for (offset, page) in &self.mappings {
             // SAFETY: exactly this mapping exists.
-            unsafe { sys::cuMemUnmap(self.address + offset, page.size as usize) };
+            _ = unsafe { driver.cuMemUnmap(self.address + offset, page.size as usize) };
             memory.mapped.remove(&(self.address + offset));
             memory.usage.unmaps += 1;
         }
         // SAFETY: exactly this range was reserved, and nothing else frees it.
-        unsafe { sys::cuMemAddressFree(self.address, self.size as usize) };
+        _ = unsafe { driver.cuMemAddressFree(self.address, self.size as usize) };
     }
 }
 
@@ -84,9 +83,21 @@ pub struct CudaPage {
     physical: Arc<Physical>,
 }
 
+/// One mapping of a page.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct MappedPage {
+    /// Its first address.
+    pub address: u64,
+    /// Its size.
+    pub size: u64,
+    /// Tells the page from every other that this process has had.
+    pub id: StorageId,
+}
+
 #[derive(Debug)]
 struct Physical {
-    shared: Arc<Shared>,
+    id: StorageId,
+    state: Arc<DeviceState>,
     /// `None` once released.
     handle: Option<sys::CUmemGenericAllocationHandle>,
     size: u64,
@@ -101,11 +112,11 @@ impl Physical {
 
     fn release(&mut self) -> Result<(), IoError> {
         let handle = self.handle()?;
-        let _entered = self.shared.context.enter()?;
+        let driver = self.state.context.enter()?;
         // SAFETY: the handle is this page's, and is forgotten once it has been released.
-        check("cuMemRelease", unsafe { sys::cuMemRelease(handle) })?;
+        unsafe { driver.cuMemRelease(handle) }.check()?;
         self.handle = None;
-        self.shared
+        self.state
             .memory()
             .usage
             .count_page_release(self.size, self.is_on_host);
@@ -123,7 +134,7 @@ impl Drop for Physical {
 impl CudaDevice {
     /// Checks the size of a new range or page, and gives it in the driver's type.
     pub(super) fn paged_size(&self, size: u64) -> Result<usize, IoError> {
-        if !self.shared.properties.has_virtual_memory {
+        if !self.state.properties.has_virtual_memory {
             return Err(IoError::Unsupported("virtual memory"));
         }
         let granularity = self.granularity();
@@ -135,6 +146,29 @@ impl CudaDevice {
         usize::try_from(size).map_err(|_| IoError::OutOfMemory { size })
     }
 
+    /// Reserves addresses, from `hint` if the driver can and that is not zero.
+    fn reserve(&self, hint: u64, size: u64) -> Result<CudaRange, IoError> {
+        let bytes = self.paged_size(size)?;
+        let alignment = self.granularity() as usize;
+        let driver = self.state.context.enter()?;
+        let mut address = 0;
+        // SAFETY: the pointer is to a local.
+        let call = unsafe { driver.cuMemAddressReserve(&mut address, bytes, alignment, hint, 0) };
+        // The arguments are well formed, so the size is more than the address space.
+        if call.status == INVALID_VALUE {
+            return Err(IoError::OutOfMemory { size });
+        }
+        call.check_allocation(size)?;
+        Ok(CudaRange {
+            state: Arc::clone(&self.state),
+            id: self.state.memory().spans.insert_range(address, size),
+            address,
+            size,
+            mappings: BTreeMap::new(),
+            devices: alloc::vec![self.state.context.device],
+        })
+    }
+
     /// Takes over a reference to physical memory.
     pub(super) fn adopt_page(
         &self,
@@ -142,9 +176,10 @@ impl CudaDevice {
         size: u64,
         is_on_host: bool,
     ) -> CudaPage {
-        self.shared.memory().usage.count_page(size, is_on_host);
+        self.state.memory().usage.count_page(size, is_on_host);
         let physical = Arc::new(Physical {
-            shared: Arc::clone(&self.shared),
+            id: StorageId::new(),
+            state: Arc::clone(&self.state),
             handle: Some(handle),
             size,
             is_on_host,
@@ -163,8 +198,8 @@ impl CudaDevice {
         page: &mut CudaPage,
         ends: fn(u64, u64) -> (u64, u64),
     ) -> Result<(), IoError> {
-        self.check_owns(&range.shared)?;
-        self.check_owns(&page.physical.shared)?;
+        self.check_owns(&range.state)?;
+        self.check_owns(&page.physical.state)?;
         let size = page.physical.size;
         range.check_mapped(offset, size)?;
         let view = match &page.view {
@@ -176,13 +211,13 @@ impl CudaDevice {
             }
         };
         let (from, to) = ends(range.address + offset, view);
-        let entered = self.shared.context.enter()?;
+        let driver = self.state.context.enter()?;
         // SAFETY: a page of this size is mapped at each end.
-        unsafe { self.shared.copy_stream.copy(from, to, size, &entered) }
+        unsafe { self.state.copy_stream.copy(from, to, size, &driver) }
     }
 
-    fn check_owns(&self, owner: &Arc<Shared>) -> Result<(), IoError> {
-        if Arc::ptr_eq(&self.shared, owner) {
+    fn check_owns(&self, owner: &Arc<DeviceState>) -> Result<(), IoError> {
+        if Arc::ptr_eq(&self.state, owner) {
             Ok(())
         } else {
             Err(refusal("the range or page belongs to another device"))
@@ -195,13 +230,13 @@ fn open_to(
     devices: &[sys::CUdevice],
     address: u64,
     size: u64,
-    _: &Entered<'_>,
+    driver: &Entered<'_>,
 ) -> Result<(), IoError> {
     let access: Vec<_> = devices.iter().copied().map(access).collect();
     // SAFETY: the pointer is to that many descriptions, and the driver checks the addresses.
-    let status =
-        unsafe { sys::cuMemSetAccess(address, size as usize, access.as_ptr(), access.len()) };
-    check_allocation("cuMemSetAccess", size, status)
+    let call =
+        unsafe { driver.cuMemSetAccess(address, size as usize, access.as_ptr(), access.len()) };
+    call.check_allocation(size)
 }
 
 impl VirtualMemory for CudaDevice {
@@ -209,48 +244,40 @@ impl VirtualMemory for CudaDevice {
     type Page = CudaPage;
 
     fn granularity(&self) -> u64 {
-        self.shared.properties.granularity
+        self.state.properties.granularity
     }
 
     fn reserve_range(&mut self, size: u64) -> Result<CudaRange, IoError> {
-        let bytes = self.paged_size(size)?;
-        let alignment = self.granularity() as usize;
-        let _entered = self.shared.context.enter()?;
-        let mut address = 0;
-        // SAFETY: the pointer is to a local.
-        match unsafe { sys::cuMemAddressReserve(&mut address, bytes, alignment, 0, 0) } {
-            // The arguments are well formed, so the size is more than the address space.
-            CUresult::CUDA_ERROR_INVALID_VALUE => return Err(IoError::OutOfMemory { size }),
-            status => check_allocation("cuMemAddressReserve", size, status)?,
+        self.reserve(0, size)
+    }
+
+    fn reserve_range_at(&mut self, address: u64, size: u64) -> Result<CudaRange, IoError> {
+        let range = self.reserve(address, size)?;
+        if range.address != address {
+            return Err(refusal(format!(
+                "the {size} bytes of addresses at {address:#x} are taken"
+            )));
         }
-        Ok(CudaRange {
-            shared: Arc::clone(&self.shared),
-            id: self.shared.memory().spans.insert_range(address, size),
-            address,
-            size,
-            mappings: BTreeMap::new(),
-            devices: alloc::vec![self.shared.properties.device],
-        })
+        Ok(range)
     }
 
     fn create_page(&mut self, size: u64) -> Result<CudaPage, IoError> {
         let bytes = self.paged_size(size)?;
-        let properties = &self.shared.properties;
+        let properties = &self.state.properties;
         if size > properties.total_memory {
             return Err(IoError::OutOfMemory { size });
         }
-        let _entered = self.shared.context.enter()?;
+        let driver = self.state.context.enter()?;
         let mut handle = 0;
         // SAFETY: both pointers are to locals.
-        check_allocation("cuMemCreate", size, unsafe {
-            sys::cuMemCreate(&mut handle, bytes, &properties.page(), 0)
-        })?;
+        unsafe { driver.cuMemCreate(&mut handle, bytes, &properties.page(), 0) }
+            .check_allocation(size)?;
         Ok(self.adopt_page(handle, size, false))
     }
 
     fn map(&mut self, range: &mut CudaRange, offset: u64, page: &CudaPage) -> Result<(), IoError> {
-        self.check_owns(&range.shared)?;
-        self.check_owns(&page.physical.shared)?;
+        self.check_owns(&range.state)?;
+        self.check_owns(&page.physical.state)?;
         let (handle, size) = (page.physical.handle()?, page.physical.size);
         if !offset.is_multiple_of(self.granularity()) || !range.is_vacant(offset, size) {
             return Err(refusal(format!(
@@ -258,47 +285,43 @@ impl VirtualMemory for CudaDevice {
             )));
         }
         let (address, bytes) = (range.address + offset, size as usize);
-        let entered = self.shared.context.enter()?;
+        let driver = self.state.context.enter()?;
         // SAFETY: the addresses are vacant and the range's own, and the page is alive.
-        check_allocation("cuMemMap", size, unsafe {
-            sys::cuMemMap(address, bytes, 0, handle, 0)
-        })?;
-        if let Err(error) = open_to(&range.devices, address, size, &entered) {
+        unsafe { driver.cuMemMap(address, bytes, 0, handle, 0) }.check_allocation(size)?;
+        if let Err(error) = open_to(&range.devices, address, size, &driver) {
             // SAFETY: this undoes exactly the mapping above, which nothing has used.
-            unsafe { sys::cuMemUnmap(address, bytes) };
+            _ = unsafe { driver.cuMemUnmap(address, bytes) };
             return Err(error);
         }
         range.mappings.insert(offset, Arc::clone(&page.physical));
-        let mut memory = self.shared.memory();
-        memory.mapped.insert(address, size);
+        let mut memory = self.state.memory();
+        let id = page.physical.id;
+        (memory.mapped).insert(address, MappedPage { address, size, id });
         memory.usage.maps += 1;
         Ok(())
     }
 
     fn unmap(&mut self, range: &mut CudaRange, offset: u64, size: u64) -> Result<(), IoError> {
-        self.check_owns(&range.shared)?;
+        self.check_owns(&range.state)?;
         range.check_mapped(offset, size)?;
-        let entered = self.shared.context.enter()?;
+        let driver = self.state.context.enter()?;
         // SAFETY: exactly this mapping exists.
-        check("cuMemUnmap", unsafe {
-            sys::cuMemUnmap(range.address + offset, size as usize)
-        })?;
-        drop(entered);
+        unsafe { driver.cuMemUnmap(range.address + offset, size as usize) }.check()?;
+        drop(driver);
         range.mappings.remove(&offset);
-        let mut memory = self.shared.memory();
+        let mut memory = self.state.memory();
         memory.mapped.remove(&(range.address + offset));
         memory.usage.unmaps += 1;
         Ok(())
     }
 
     fn grant_access(&mut self, range: &mut CudaRange, peer: usize) -> Result<(), IoError> {
-        self.check_owns(&range.shared)?;
-        let entered = self.shared.context.enter()?;
-        let peer = result::device::get(i32::try_from(peer).unwrap_or(i32::MAX))
-            .map_err(|error| failure("cuDeviceGet", error.0))?;
+        self.check_owns(&range.state)?;
+        let driver = self.state.context.enter()?;
+        let peer = driver.device(peer)?;
         if !range.devices.contains(&peer) {
             for (offset, page) in &range.mappings {
-                open_to(&[peer], range.address + offset, page.size, &entered)?;
+                open_to(&[peer], range.address + offset, page.size, &driver)?;
             }
             range.devices.push(peer);
         }
@@ -306,7 +329,7 @@ impl VirtualMemory for CudaDevice {
     }
 
     fn release_page(&mut self, page: &mut CudaPage) -> Result<(), IoError> {
-        self.check_owns(&page.physical.shared)?;
+        self.check_owns(&page.physical.state)?;
         page.view = None;
         Arc::get_mut(&mut page.physical)
             .ok_or_else(|| refusal("the page is still mapped"))?
@@ -314,7 +337,7 @@ impl VirtualMemory for CudaDevice {
     }
 
     fn available_host_memory(&self) -> Option<u64> {
-        let host_page = self.shared.properties.host_page();
+        let host_page = self.state.properties.host_page();
         host_page.map(|_| host_limits().available())
     }
 
@@ -322,16 +345,15 @@ impl VirtualMemory for CudaDevice {
     fn create_host_page(&mut self, size: u64) -> Result<CudaPage, IoError> {
         let bytes = self.paged_size(size)?;
         let unsupported = IoError::Unsupported("pages in host memory, with this driver");
-        let properties = self.shared.properties.host_page().ok_or(unsupported)?;
+        let properties = self.state.properties.host_page().ok_or(unsupported)?;
         if size > host_limits().total() {
             return Err(IoError::OutOfMemory { size });
         }
-        let _entered = self.shared.context.enter()?;
+        let driver = self.state.context.enter()?;
         let mut handle = 0;
         // SAFETY: both pointers are to locals, and the properties have the driver's layout.
-        check_allocation("cuMemCreate", size, unsafe {
-            sys::cuMemCreate(&mut handle, bytes, (&raw const properties).cast(), 0)
-        })?;
+        unsafe { driver.cuMemCreate(&mut handle, bytes, (&raw const properties).cast(), 0) }
+            .check_allocation(size)?;
         Ok(self.adopt_page(handle, size, true))
     }
 

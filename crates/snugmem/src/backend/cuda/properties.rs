@@ -2,14 +2,13 @@
 
 use alloc::format;
 use alloc::string::String;
-use core::ffi::c_int;
+use core::ffi::{CStr, c_int};
 use core::mem;
 
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
-use cudarc::driver::{CudaContext, result};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
 use super::context::Entered;
-use super::error::{check, failure};
+use super::error::{OUT_OF_MEMORY, SUCCESS, Status};
 use crate::IoError;
 
 /// The unit in which GPUs without virtual memory are assumed to hand out buffers.
@@ -27,7 +26,7 @@ pub(super) struct Properties {
     pub has_unified_addressing: bool,
     /// Whether pages are made so that they can be exported as file descriptors.
     pub can_export: bool,
-    pub device: sys::CUdevice,
+    device: sys::CUdevice,
     /// The host's memory node on which host pages are made, if the driver can make any.
     host_node: Option<c_int>,
     /// Whether pages are made so that a network card can reach them.
@@ -35,15 +34,21 @@ pub(super) struct Properties {
 }
 
 impl Properties {
-    pub fn query(cuda: &CudaContext, entered: &Entered<'_>) -> Result<Self, IoError> {
-        let device = cuda.cu_device();
-        // SAFETY: the device is the context's. An attribute that the driver predates is an error.
-        let get = |attribute| unsafe { result::device::get_attribute(device, attribute) }.ok();
+    pub fn query(device: sys::CUdevice, driver: &Entered<'_>) -> Result<Self, IoError> {
+        let get = |attribute: Attribute| {
+            let mut value = 0;
+            // SAFETY: the pointer is to a local. An attribute that the driver predates is an error.
+            let call = unsafe { driver.cuDeviceGetAttribute(&mut value, attribute as u32, device) };
+            call.check().ok().map(|()| value)
+        };
+        let mut name = [0_u8; 256];
+        // SAFETY: the driver is told of all but the last byte, which therefore stays zero.
+        unsafe { driver.cuDeviceGetName(name.as_mut_ptr().cast(), 255, device) }.check()?;
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
         let has = |attribute| get(attribute) == Some(1);
         let mut properties = Self {
-            name: result::device::get_name(device)
-                .map_err(|error| failure("cuDeviceGetName", error.0))?,
-            total_memory: memory_info(entered)?.total,
+            name: name.to_string_lossy().into(),
+            total_memory: memory_info(driver)?.total,
             granularity: USUAL_GRANULARITY,
             has_virtual_memory: has(
                 Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
@@ -59,15 +64,15 @@ impl Properties {
             rdma: false,
         };
         if properties.has_virtual_memory {
-            properties.granularity = properties.query_granularity()?;
+            properties.granularity = properties.query_granularity(driver)?;
             properties.rdma =
                 has(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
             // Some systems, such as WSL2, advertise the flag and then refuse it.
-            properties.rdma = properties.rdma && properties.can_create_pages();
+            properties.rdma = properties.rdma && properties.can_create_pages(driver);
             properties.can_export = cfg!(target_os = "linux")
                 && has(Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
-            properties.can_export = properties.can_export && properties.can_create_pages();
-            properties.host_node = properties.choose_host_node(nearest_node(get));
+            properties.can_export = properties.can_export && properties.can_create_pages(driver);
+            properties.host_node = properties.choose_host_node(nearest_node(get), driver);
         }
         Ok(properties)
     }
@@ -91,41 +96,37 @@ impl Properties {
         self.host_node.map(HostPageProperties::on)
     }
 
-    fn query_granularity(&self) -> Result<u64, IoError> {
+    fn query_granularity(&self, driver: &Entered<'_>) -> Result<u64, IoError> {
         let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
         let mut bytes = 0;
         // SAFETY: both pointers are to locals.
-        check("cuMemGetAllocationGranularity", unsafe {
-            sys::cuMemGetAllocationGranularity(&mut bytes, &self.page(), minimum)
-        })?;
+        unsafe { driver.cuMemGetAllocationGranularity(&mut bytes, &self.page(), minimum as u32) }
+            .check()?;
         Ok(bytes as u64)
     }
 
-    fn can_create_pages(&self) -> bool {
+    fn can_create_pages(&self, driver: &Entered<'_>) -> bool {
         // SAFETY: the pointer is to the driver's own type.
-        is_accepted(unsafe { try_page(&self.page(), self.granularity) })
+        is_accepted(unsafe { try_page(driver, &self.page(), self.granularity) })
     }
 
     /// The nearest node may have no memory that this process can use. Without NUMA, the driver
     /// takes only node 0.
-    fn choose_host_node(&self, nearest: Option<c_int>) -> Option<c_int> {
+    fn choose_host_node(&self, nearest: Option<c_int>, driver: &Entered<'_>) -> Option<c_int> {
         let try_on = |node| {
             let page = HostPageProperties::on(node);
             // SAFETY: the pointer is to a local, which has the driver's layout.
-            unsafe { try_page((&raw const page).cast(), self.granularity) }
+            unsafe { try_page(driver, (&raw const page).cast(), self.granularity) }
         };
         nearest
-            .filter(|&node| try_on(node) == CUresult::CUDA_SUCCESS)
+            .filter(|&node| try_on(node) == SUCCESS)
             .or_else(|| is_accepted(try_on(0)).then_some(0))
     }
 }
 
 /// Whether the driver knows such pages. Memory that is merely full has not refused.
-fn is_accepted(status: CUresult) -> bool {
-    matches!(
-        status,
-        CUresult::CUDA_SUCCESS | CUresult::CUDA_ERROR_OUT_OF_MEMORY
-    )
+fn is_accepted(status: Status) -> bool {
+    matches!(status, SUCCESS | OUT_OF_MEMORY)
 }
 
 /// Makes and releases a page of `size` bytes.
@@ -133,13 +134,17 @@ fn is_accepted(status: CUresult) -> bool {
 /// # Safety
 ///
 /// `page` must point to the driver's layout of a page's properties.
-unsafe fn try_page(page: *const sys::CUmemAllocationProp, size: u64) -> CUresult {
+unsafe fn try_page(
+    driver: &Entered<'_>,
+    page: *const sys::CUmemAllocationProp,
+    size: u64,
+) -> Status {
     let mut handle = 0;
     // SAFETY: the first pointer is to a local, and the caller vouches for the other.
-    let status = unsafe { sys::cuMemCreate(&mut handle, size as usize, page, 0) };
-    if status == CUresult::CUDA_SUCCESS {
+    let status = unsafe { driver.cuMemCreate(&mut handle, size as usize, page, 0) }.status;
+    if status == SUCCESS {
         // SAFETY: the page was just made, and nothing else knows it.
-        unsafe { sys::cuMemRelease(handle) };
+        _ = unsafe { driver.cuMemRelease(handle) };
     }
     status
 }
@@ -203,8 +208,10 @@ pub(super) struct MemoryInfo {
     pub total: u64,
 }
 
-pub(super) fn memory_info(_: &Entered<'_>) -> Result<MemoryInfo, IoError> {
-    let (free, total) = result::mem_get_info().map_err(|e| failure("cuMemGetInfo", e.0))?;
+pub(super) fn memory_info(driver: &Entered<'_>) -> Result<MemoryInfo, IoError> {
+    let (mut free, mut total) = (0, 0);
+    // SAFETY: both pointers are to locals.
+    unsafe { driver.cuMemGetInfo_v2(&mut free, &mut total) }.check()?;
     Ok(MemoryInfo {
         free: free as u64,
         total: total as u64,

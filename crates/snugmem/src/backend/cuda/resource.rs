@@ -53,7 +53,7 @@ impl CudaManagedMemoryResource {
     /// [`IoError::Unsupported`] where the host would crash by touching managed memory while any
     /// kernel runs, as on Windows and on GPUs before Pascal.
     pub fn new(device: &CudaDevice) -> Result<Self, IoError> {
-        if !device.shared.properties.has_concurrent_managed_access {
+        if !device.state.properties.has_concurrent_managed_access {
             return Err(IoError::Unsupported("concurrent access to managed memory"));
         }
         let device = device.clone();
@@ -87,7 +87,7 @@ impl CudaPinnedMemoryResource {
     ///
     /// [`IoError::Unsupported`] when the GPU cannot reach host memory at the host's addresses.
     pub fn new(device: &CudaDevice) -> Result<Self, IoError> {
-        if !device.shared.properties.has_unified_addressing {
+        if !device.state.properties.has_unified_addressing {
             return Err(IoError::Unsupported("unified addressing"));
         }
         let device = device.clone();
@@ -137,7 +137,7 @@ macro_rules! serve {
         }
 
         fn id(&self) -> ResourceId {
-            self.device.shared.heaps.id($kind)
+            self.device.state.heaps.id($kind)
         }
 
         fn fences(&self) -> Option<Box<dyn StreamFences + Send>> {
@@ -145,15 +145,15 @@ macro_rules! serve {
         }
 
         fn available_memory(&self) -> Option<u64> {
-            self.device.shared.available($kind)
+            self.device.state.available($kind)
         }
 
         fn total_memory(&self) -> Option<u64> {
-            Some(self.device.shared.total($kind)).filter(|&bytes| bytes < u64::MAX)
+            Some(self.device.state.total($kind)).filter(|&bytes| bytes < u64::MAX)
         }
 
         fn max_allocation_size(&self) -> u64 {
-            self.device.shared.max_size($kind)
+            self.device.state.max_size($kind)
         }
     };
 }

@@ -9,7 +9,7 @@ use objc2_metal::MTLBuffer;
 
 use super::MetalDevice;
 use super::buffer::Raw;
-use crate::face::resource::{Records, check_request};
+use crate::api::resource::{Records, check_request};
 use crate::{
     Allocation, Error, HostAccessible, HostVisible, MemoryKind, MemoryResource, ResourceId,
 };

@@ -1,6 +1,7 @@
 //! Which work has finished. Counters stand in for queues, so a backlog takes no room.
 
 use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::vec::Vec;
 
 use rangemap::RangeInclusiveSet;
 
@@ -106,6 +107,14 @@ impl Streams {
 
     pub(super) fn is_capturing(&self, stream: Stream) -> bool {
         self.capturing.contains(&stream)
+    }
+
+    pub(super) fn is_any_capturing(&self) -> bool {
+        !self.capturing.is_empty()
+    }
+
+    pub(super) fn busy(&self) -> Vec<Stream> {
+        self.busy.keys().copied().collect()
     }
 
     pub(super) fn destroy(&mut self, stream: Stream) {

@@ -8,7 +8,7 @@ use ash::vk::{self, Handle};
 use super::device::VulkanDevice;
 use super::memory::{Cache, Memory};
 use super::properties::{MemoryType, MemoryUse, NO_TYPE};
-use crate::face::resource::{Records, check_request};
+use crate::api::resource::{Records, check_request};
 use crate::storage::IoError;
 use crate::{
     Allocation, Error, HostAccessible, HostVisible, MemoryKind, MemoryResource, ResourceId,

@@ -92,7 +92,7 @@ impl<S: ComputeStorage> Chunked<S> {
             .collect();
         windows.sort_by_key(|&(cost, _)| cost);
         windows.into_iter().take(WINDOWS_TRIED).find_map(|(_, id)| {
-            // Cancelling a plan can merge holes, so spans found before it are out of date.
+            // Cancelling a plan can merge holes, so intervals found before it are out of date.
             let (_, sites) = self.cheapest_window(id, want)?;
             let mut batch = Batch::default();
             let tenants = self.close(&sites, &mut batch);
@@ -104,14 +104,18 @@ impl<S: ComputeStorage> Chunked<S> {
         })
     }
 
-    /// The run of spans that has room for `want` and the fewest bytes to move, and that number.
+    /// The run of intervals that has room for `want` and the fewest bytes to move, and that number.
     fn cheapest_window(&self, id: ChunkId, want: &Want) -> Option<(u64, Vec<Site>)> {
         let sites: Vec<Site> = self.chunks.sites(id).collect();
         let cost_of = |site| self.chunks.tenant(site).map_or(0, |tenant| tenant.size);
         let has_room = |first: usize, last: usize| {
-            let start = align_up(self.chunks.span(sites[first]).offset, want.align);
+            let start = align_up(self.chunks.interval(sites[first]).offset, want.align);
             start.is_some_and(|start| {
-                self.chunks.span(sites[last]).end().saturating_sub(start) >= want.size
+                self.chunks
+                    .interval(sites[last])
+                    .end()
+                    .saturating_sub(start)
+                    >= want.size
             })
         };
         let (mut first, mut cost) = (0, 0);
@@ -214,14 +218,14 @@ impl<S: ComputeStorage> Chunked<S> {
         victims
     }
 
-    /// Whether a span is a hole, or a block that may move.
+    /// Whether an interval is a hole, or a block that may move.
     fn can_clear(&self, site: Site) -> bool {
         // A storage that rounds up may have let in a block that no new chunk could hold.
         let tenant = self
             .chunks
             .tenant(site)
             .filter(|tenant| tenant.size <= self.largest_chunk());
-        self.chunks.span(site).mark().is_some()
+        self.chunks.interval(site).mark().is_some()
             || tenant.is_some_and(|tenant| !self.ledger.is_pinned(tenant.block))
     }
 
@@ -246,9 +250,13 @@ impl<S: ComputeStorage> Chunked<S> {
                 .chunks
                 .placement(class)
                 .best_fit(lane, tenant.size, tenant.align);
-            let target = match hole.map(|span| Site { class, span }) {
+            let target = match hole.map(|interval| Site { class, interval }) {
                 Some(hole) if self.fit(hole, tenant.size) == Fit::Good => {
-                    let mark = self.chunks.span(hole).mark().expect("a hole has a mark");
+                    let mark = self
+                        .chunks
+                        .interval(hole)
+                        .mark()
+                        .expect("a hole has a mark");
                     Target::Reserved(self.chunks.take(hole, tenant.size, tenant.align), mark)
                 }
                 _ => Target::NewChunk(self.pack(tenant, &mut batch.new_chunks)),

@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 
 use slab::Slab;
 
-use crate::placement::{Mark, Placement, Span, SpanId, lowest_start};
+use crate::placement::{Interval, IntervalId, Mark, Placement, lowest_start};
 use crate::pool::BlockId;
 use crate::storage::{StorageHandle, StorageUtilization};
 
@@ -32,11 +32,11 @@ pub(super) enum Sharing {
     Nowhere,
 }
 
-/// A span of one class's placement.
+/// An interval of one class's placement.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Site {
     pub(super) class: Class,
-    pub(super) span: SpanId,
+    pub(super) interval: IntervalId,
 }
 
 #[derive(Debug)]
@@ -52,12 +52,12 @@ pub(super) struct Chunk {
     empty_at: usize,
 }
 
-/// What a taken span holds.
+/// What a taken interval holds.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Tenant {
     /// A quarantined copy has this block at both ends, and may outlive it.
     pub(super) block: BlockId,
-    /// The room that it needs, which may be less than its span.
+    /// The room that it needs, which may be less than its interval.
     pub(super) size: u64,
     pub(super) align: u64,
 }
@@ -66,13 +66,13 @@ pub(super) struct Tenant {
 pub(super) struct Chunks {
     table: Slab<Chunk>,
     placements: [Placement; 2],
-    /// By class and span. A taken span with no tenant has been set aside.
+    /// By class and interval. A taken interval with no tenant has been set aside.
     tenants: [Vec<Option<Tenant>>; 2],
     empty: Vec<ChunkId>,
     /// The sum of every chunk's `used`, and its peak.
     pub(super) used: u64,
     pub(super) peak_used: u64,
-    /// The bytes that tenants' spans have beyond what they need.
+    /// The bytes that tenants' intervals have beyond what they need.
     pub(super) padding: u64,
     pub(super) sharing: Sharing,
 }
@@ -117,13 +117,13 @@ impl Chunks {
     }
 
     #[inline]
-    pub(super) fn span(&self, site: Site) -> &Span {
-        &self.placement(site.class)[site.span]
+    pub(super) fn interval(&self, site: Site) -> &Interval {
+        &self.placement(site.class)[site.interval]
     }
 
     #[inline]
     pub(super) fn id_of(&self, site: Site) -> ChunkId {
-        (self.span(site).offset >> OFFSET_BITS) as usize
+        (self.interval(site).offset >> OFFSET_BITS) as usize
     }
 
     #[inline]
@@ -132,20 +132,20 @@ impl Chunks {
     }
 
     pub(super) fn tenant(&self, site: Site) -> Option<Tenant> {
-        *self.tenants[site.class as usize].get(site.span.index())?
+        *self.tenants[site.class as usize].get(site.interval.index())?
     }
 
-    /// A chunk's spans, in address order.
+    /// A chunk's intervals, in address order.
     pub(super) fn sites(&self, id: ChunkId) -> impl Iterator<Item = Site> {
-        let Site { class, span } = self.table[id].first;
+        let Site { class, interval } = self.table[id].first;
         self.placement(class)
-            .region(span)
-            .map(move |span| Site { class, span })
+            .region(interval)
+            .map(move |interval| Site { class, interval })
     }
 
     pub(super) fn resolve(&self, site: Site, size: u64) -> StorageHandle {
         let buffer = &self.chunk_of(site).buffer;
-        let offset = buffer.offset() + self.span(site).offset % LARGEST_CHUNK;
+        let offset = buffer.offset() + self.interval(site).offset % LARGEST_CHUNK;
         StorageHandle::new(buffer.id, StorageUtilization::Slice { offset, size })
     }
 
@@ -161,9 +161,9 @@ impl Chunks {
         let placement = &mut self.placements[class as usize];
         let first = Site {
             class,
-            span: placement.add_region((id as u64) << OFFSET_BITS, size),
+            interval: placement.add_region((id as u64) << OFFSET_BITS, size),
         };
-        placement.release(first.span, Mark::OPEN);
+        placement.release(first.interval, Mark::OPEN);
         self.table.insert(Chunk {
             buffer,
             size,
@@ -180,7 +180,7 @@ impl Chunks {
     pub(super) fn remove(&mut self, id: ChunkId) -> StorageHandle {
         self.unlist_empty(id);
         let Chunk { buffer, first, .. } = self.table.remove(id);
-        self.placements[first.class as usize].remove_region(first.span);
+        self.placements[first.class as usize].remove_region(first.interval);
         buffer
     }
 
@@ -192,8 +192,8 @@ impl Chunks {
     /// Takes room for a block from the low end of a hole that it fits in.
     #[inline]
     pub(super) fn take(&mut self, hole: Site, size: u64, align: u64) -> Site {
-        let span = self.span(hole);
-        let start = lowest_start(span, size, align).expect("the block fits the hole");
+        let interval = self.interval(hole);
+        let start = lowest_start(interval, size, align).expect("the block fits the hole");
         let takes_all = match self.sharing {
             Sharing::Everywhere => false,
             Sharing::InSharedChunks => {
@@ -201,46 +201,50 @@ impl Chunks {
             }
             Sharing::Nowhere => true,
         };
-        let size = if takes_all { span.end() - start } else { size };
+        let size = if takes_all {
+            interval.end() - start
+        } else {
+            size
+        };
         Site {
-            span: self.placements[hole.class as usize].take(hole.span, start, size),
+            interval: self.placements[hole.class as usize].take(hole.interval, start, size),
             ..hole
         }
     }
 
     /// Takes a whole hole out of use, and returns the mark to [`restore`](Self::restore) it with.
     pub(super) fn set_aside(&mut self, hole: Site) -> Mark {
-        let span = *self.span(hole);
-        self.placements[hole.class as usize].take(hole.span, span.offset, span.size);
-        span.mark().expect("only a hole is set aside")
+        let interval = *self.interval(hole);
+        self.placements[hole.class as usize].take(hole.interval, interval.offset, interval.size);
+        interval.mark().expect("only a hole is set aside")
     }
 
-    /// Makes a hole of a taken span that has no tenant.
+    /// Makes a hole of a taken interval that has no tenant.
     #[inline]
     pub(super) fn restore(&mut self, site: Site, mark: Mark) {
-        self.placements[site.class as usize].release(site.span, mark);
+        self.placements[site.class as usize].release(site.interval, mark);
     }
 
     #[inline]
     pub(super) fn occupy(&mut self, site: Site, tenant: Tenant) {
         let tenants = &mut self.tenants[site.class as usize];
-        if tenants.len() <= site.span.index() {
-            tenants.resize(site.span.index() + 1, None);
+        if tenants.len() <= site.interval.index() {
+            tenants.resize(site.interval.index() + 1, None);
         }
-        tenants[site.span.index()] = Some(tenant);
+        tenants[site.interval.index()] = Some(tenant);
         let id = self.id_of(site);
         if self.table[id].used == 0 {
             self.unlist_empty(id);
         }
         self.table[id].used += tenant.size;
         self.used += tenant.size;
-        self.padding += self.span(site).size - tenant.size;
+        self.padding += self.interval(site).size - tenant.size;
     }
 
-    /// Makes a hole of a tenant's span, and returns the tenant.
+    /// Makes a hole of a tenant's interval, and returns the tenant.
     #[inline]
     pub(super) fn vacate(&mut self, site: Site, mark: Mark) -> Tenant {
-        let tenant = self.tenants[site.class as usize][site.span.index()].take();
+        let tenant = self.tenants[site.class as usize][site.interval.index()].take();
         let (tenant, id) = (tenant.expect("the site has a tenant"), self.id_of(site));
         let chunk = &mut self.table[id];
         chunk.used -= tenant.size;
@@ -249,9 +253,35 @@ impl Chunks {
             chunk.empty_at = self.empty.len();
             self.empty.push(id);
         }
-        self.padding -= self.span(site).size - tenant.size;
+        self.padding -= self.interval(site).size - tenant.size;
         self.restore(site, mark);
         tenant
+    }
+
+    /// Panics unless each chunk's intervals cover it, and the sums agree with its tenants.
+    pub(super) fn check_invariants(&self) {
+        for class in [Class::Small, Class::Large] {
+            let firsts = self.iter().map(|(_, chunk)| chunk.first);
+            let firsts = firsts.filter(|first| first.class == class);
+            (self.placement(class)).check_invariants(firsts.map(|first| first.interval));
+        }
+        let (mut all_used, mut padding) = (0, 0);
+        for (id, chunk) in self.iter() {
+            let (mut size, mut used) = (0, 0);
+            for site in self.sites(id) {
+                let interval = self.interval(site);
+                size += interval.size;
+                if let Some(tenant) = self.tenant(site) {
+                    assert!(interval.mark().is_none() && interval.offset % tenant.align == 0);
+                    used += tenant.size;
+                    padding += interval.size - tenant.size;
+                }
+            }
+            assert_eq!((size, used), (chunk.size, chunk.used));
+            assert_eq!(used == 0, self.empty.get(chunk.empty_at) == Some(&id));
+            all_used += used;
+        }
+        assert_eq!((all_used, padding), (self.used, self.padding));
     }
 
     #[inline]

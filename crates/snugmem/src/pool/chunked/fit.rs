@@ -78,9 +78,11 @@ impl<S: ComputeStorage> Chunked<S> {
             let hole = placement
                 .fits(want.lane, want.size)
                 .take(tried)
-                .filter(|&span| lowest_start(&placement[span], want.size, want.align).is_some())
+                .filter(|&interval| {
+                    lowest_start(&placement[interval], want.size, want.align).is_some()
+                })
                 .chain(placement.best_fit(want.lane, want.size, want.align))
-                .map(|span| Site { class, span })
+                .map(|interval| Site { class, interval })
                 .find(|&hole| is_locked(hole) || self.fit(hole, want.size) >= least)?;
             if !is_locked(hole) {
                 return Some(hole);

@@ -22,7 +22,7 @@ pub use relocation::Compaction;
 use relocation::Quarantine;
 use shelf::Shelf;
 
-use super::{Config, Engine, Error, Grant, Home, Ledger, Refusal, Request, Strategy, Terms};
+use super::{Config, Engine, Error, Grant, Ledger, Origin, Refusal, Request, Strategy, Terms};
 use crate::placement::{Lane, Mark};
 use crate::storage::{ComputeStorage, IoError, StorageHandle};
 
@@ -120,7 +120,7 @@ impl<S: ComputeStorage> Engine<S> for Chunked<S> {
             .lane(request.stream, &mut self.storage)?;
         let class = Class::of(size);
         let best = self.chunks.placement(class).best_fit(lane, size, align);
-        let hole = match best.map(|span| Site { class, span }) {
+        let hole = match best.map(|interval| Site { class, interval }) {
             Some(hole) if terms.lock.is_none() && self.fit(hole, size) == Fit::Good => hole,
             _ => self.place(
                 request,
@@ -134,7 +134,7 @@ impl<S: ComputeStorage> Engine<S> for Chunked<S> {
             )?,
         };
         let site = self.chunks.take(hole, size, align);
-        let id = self.ledger.add(Home::Pooled(site), request.bytes, lane);
+        let id = self.ledger.add(Origin::Pooled(site), request.bytes, lane);
         self.chunks.occupy(
             site,
             Tenant {
@@ -146,7 +146,7 @@ impl<S: ComputeStorage> Engine<S> for Chunked<S> {
         self.chunks.peak_used = self.chunks.peak_used.max(self.chunks.used);
         Ok(Grant {
             id,
-            address: self.chunks.span(site).offset,
+            address: self.chunks.interval(site).offset,
         })
     }
 
@@ -175,6 +175,20 @@ impl<S: ComputeStorage> Engine<S> for Chunked<S> {
 
     fn resolve(&self, site: Site, size: u64) -> StorageHandle {
         self.chunks.resolve(site, size)
+    }
+
+    fn check_invariants(&self) {
+        self.ledger.check_invariants();
+        self.chunks.check_invariants();
+        for (id, origin, bytes) in self.ledger.placed_blocks() {
+            if let Origin::Pooled(site) = origin {
+                let tenant = self.chunks.tenant(site).expect("a block is a tenant");
+                assert!(tenant.block == id && tenant.size >= bytes);
+            }
+        }
+        let in_chunks: u64 = self.chunks.iter().map(|(_, it)| it.buffer.size()).sum();
+        let held_bytes = in_chunks + self.ledger.dedicated.bytes;
+        assert_eq!(self.ledger.counts.held_bytes, held_bytes);
     }
 }
 

@@ -8,7 +8,7 @@ use super::chunks::{Class, Sharing, Site};
 use super::fit::Fit;
 use super::{Chunked, Want};
 use crate::placement::Lane;
-use crate::pool::{Engine, Error, MemoryLock, Moves, Refusal, Request, Terms};
+use crate::pool::{Error, MemoryLock, Moves, Refusal, Request, Steps, Terms};
 use crate::storage::ComputeStorage;
 
 // These are in thousandths of the live peak.

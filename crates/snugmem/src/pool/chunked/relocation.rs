@@ -13,7 +13,7 @@ use super::Chunked;
 use super::batch::{Batch, Goal, Move, Target};
 use super::chunks::{ChunkId, Class, Site};
 use crate::placement::{Lane, Mark};
-use crate::pool::{Engine, Error};
+use crate::pool::{Error, Steps};
 use crate::storage::{ComputeStorage, IoError, Stream};
 
 /// What [`compact`](crate::Manager::compact) did.
@@ -44,7 +44,7 @@ impl Quarantine {
     /// Keeps a freed block's site if a copy may still be reading it.
     #[inline]
     pub(super) fn detains(&mut self, site: Site, mark: Mark) -> bool {
-        let source = self.sources.get_mut(&(site.class, site.span.index()));
+        let source = self.sources.get_mut(&(site.class, site.interval.index()));
         source.map(|(_, freed)| *freed = Some(mark)).is_some()
     }
 }
@@ -156,8 +156,8 @@ impl<S: ComputeStorage> Chunked<S> {
                 holes[index] = self
                     .chunks
                     .placement(site.class)
-                    .above(site.span)
-                    .map(|span| Site { span, ..site });
+                    .above(site.interval)
+                    .map(|interval| Site { interval, ..site });
                 *target = Target::Reserved(site, Mark::OPEN);
             }
         }
@@ -191,7 +191,7 @@ impl<S: ComputeStorage> Chunked<S> {
         for planned in batch.moves.drain(..) {
             self.chunks.vacate(planned.source, Mark::OPEN);
             self.chunks.occupy(planned.site(), planned.tenant);
-            self.ledger.rehouse(planned.tenant.block, planned.site());
+            self.ledger.set_site(planned.tenant.block, planned.site());
             self.ledger.counts.moved_bytes += planned.tenant.size;
         }
         Ok(())
@@ -203,7 +203,7 @@ impl<S: ComputeStorage> Chunked<S> {
         self.quarantine.targets.push(planned.site());
         self.quarantine
             .sources
-            .insert((source.class, source.span.index()), (source, None));
+            .insert((source.class, source.interval.index()), (source, None));
         self.ledger.counts.quarantined_bytes += 2 * tenant.size;
     }
 

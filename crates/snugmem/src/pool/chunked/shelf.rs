@@ -22,7 +22,11 @@ pub(super) struct Shelf {
 }
 
 fn key(chunks: &Chunks, site: Site) -> Key {
-    (site.class, chunks.span(site).size, chunks.span(site).offset)
+    (
+        site.class,
+        chunks.interval(site).size,
+        chunks.interval(site).offset,
+    )
 }
 
 impl Shelf {
@@ -34,15 +38,15 @@ impl Shelf {
     }
 
     pub(super) fn put(&mut self, hole: Site, chunks: &mut Chunks) {
-        self.bytes += chunks.span(hole).size;
+        self.bytes += chunks.interval(hole).size;
         self.holes
             .insert(key(chunks, hole), (hole, chunks.set_aside(hole)));
     }
 
-    /// The mark of a span that is a hole, on the shelf or not.
+    /// The mark of an interval that is a hole, on the shelf or not.
     pub(super) fn mark(&self, site: Site, chunks: &Chunks) -> Option<Mark> {
         chunks
-            .span(site)
+            .interval(site)
             .mark()
             .or_else(|| Some(self.holes.get(&key(chunks, site))?.1))
     }
@@ -71,7 +75,7 @@ impl Shelf {
 
     fn restore(&mut self, key: Key, chunks: &mut Chunks, timeline: &Timeline) {
         if let Some((site, mark)) = self.holes.remove(&key) {
-            self.bytes -= chunks.span(site).size;
+            self.bytes -= chunks.interval(site).size;
             chunks.restore(site, timeline.refresh(mark));
         }
     }

@@ -1,73 +1,70 @@
 //! The paged pool: addresses stay, pages move.
 //!
-//! Blocks are placed in a huge address range that is cut into slots, and pages back only the
+//! Blocks are placed in huge spaces of addresses that are cut into slots, and pages back only the
 //! slots in use. A hole therefore costs addresses, not memory.
 //!
-//! A request that the best fit serves from backed slots ends in `space`. Any other goes to `place`:
-//! `choice` compares places by their `plan`, `supply` gets the pages, and `pages` calls the driver.
-//! One for which the device has no room goes on to `spill`.
+//! | Owner | Has |
+//! |---|---|
+//! | `addresses` | Arenas, spaces, blocks and holes |
+//! | `pages` | Physical memory, its mappings, and the limit |
+//! | `planner` | The policy. It only reads those two, and returns a plan |
+//! | `residency` | What is on the host, and why: spill and sleep |
+//!
+//! `request` takes a block through them, and `control` has every other call.
 
-mod arena;
-mod choice;
+mod addresses;
 #[cfg(feature = "std")]
-mod layout;
+mod control;
+mod grid;
 mod pages;
-mod place;
-mod plan;
-mod sizing;
-#[cfg(feature = "std")]
-mod sleep;
-mod slots;
-mod space;
-mod spill;
-mod stock;
-mod supply;
-#[cfg(feature = "std")]
-mod sweep;
+mod planner;
+mod request;
+mod residency;
 
 use alloc::vec::Vec;
 use core::fmt;
 
-pub(crate) use arena::ArenaId;
-use arena::{Arenas, SpaceId};
+use addresses::Addresses;
+pub use addresses::ArenaId;
 #[cfg(feature = "std")]
-pub use layout::Extent;
-use pages::{Location, Tier};
-use plan::Plan;
-use sizing::Sizing;
+pub use control::Segment;
+#[cfg(feature = "std")]
+pub use grid::SMALL_BLOCK;
+use grid::{SpaceId, Tier};
+#[cfg(feature = "std")]
+pub use pages::{Backed, Change};
+use pages::{Location, Pages, Vacancy};
+use planner::Planner;
+use residency::Residency;
 
 use super::shortage::Need;
-use super::{Config, Engine, Error, Grant, Home, Ledger, Refusal, Request, Strategy, Terms};
-use crate::placement::{Lane, Mark, SpanId};
-use crate::storage::{AddressRange, IoError, StorageHandle, StorageUtilization, VirtualMemory};
+use super::{Config, Engine, Error, Grant, Origin, Refusal, Request, Stats, Strategy, Terms};
+use crate::placement::{IntervalId, Lane, Mark};
+use crate::storage::{IoError, StorageHandle, VirtualMemory};
 
 /// Every block is a multiple of this, and aligned to it.
 const UNIT: u64 = 512;
-/// Blocks up to this size have a range of their own, where a survivor keeps only a small page.
-const SMALL_BLOCK: u64 = 256 << 10;
+
+type Ledger = super::Ledger<Site>;
 
 /// The strategy for a device with virtual memory: blocks keep their addresses, and idle pages
 /// move to where they are needed.
 pub struct Paged<D: VirtualMemory> {
-    device: D,
-    ledger: Ledger<Site>,
-    /// For small blocks, and for large ones.
-    tiers: [Tier<D>; 2],
-    arenas: Arenas,
-    plan: Plan,
+    ledger: Ledger,
+    addresses: Addresses,
+    pages: Pages<D>,
+    planner: Planner,
+    residency: Residency,
+    /// The arenas that stay frozen until a mark passes, and are then closed. Oldest first.
+    closing: Vec<(ArenaId, Mark)>,
     unit: u64,
-    /// The other devices that may reach every range.
-    peers: Vec<usize>,
-    /// Whether copies may be running. No page may change hands until they have completed.
-    is_copying: bool,
 }
 
 /// Where a block is.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Site {
-    tier: u8,
     space: SpaceId,
-    span: SpanId,
+    interval: IntervalId,
 }
 
 /// A request in the pool's own terms.
@@ -76,95 +73,54 @@ struct Want {
     size: u64,
     align: u64,
     lane: Lane,
-    tier: usize,
+    tier: Tier,
     space: SpaceId,
 }
 
 impl<D: VirtualMemory> Paged<D> {
-    pub(crate) fn new(mut device: D, config: &Config) -> Result<Self, Error> {
+    /// A pool with no lock round it.
+    ///
+    /// # Errors
+    ///
+    /// When a setting makes no sense, or the device has no fences.
+    #[doc(hidden)] // For `snugmem-runtime`. It has no stable interface.
+    pub fn new(mut device: D, config: &Config) -> Result<Self, Error> {
         if device.fences().is_none() {
             return Err(IoError::Unsupported("fences, which the paged pool needs").into());
         }
         let ledger = Ledger::new(config, &device)?;
-        let granularity = device.granularity();
-        let small = Sizing::for_small_blocks(granularity);
-        let large = Sizing::for_large_blocks(granularity, config.page_size, ledger.limit)?;
-        spill::check_allowance(config.spill, small.granule, &device)?;
-        let unit = UNIT.max(device.alignment() as u64);
-        let tiers = [small, large].map(Tier::new);
+        let planner = Planner::new(device.granularity(), config.page_size, ledger.limit)?;
+        let granules = planner.granules();
+        residency::check_allowance(config.spill, granules[Tier::Small as usize], &device)?;
         Ok(Self {
-            device,
             ledger,
-            tiers,
-            arenas: Arenas::new(),
-            plan: Plan::default(),
-            peers: Vec::new(),
-            is_copying: false,
-            unit,
+            addresses: Addresses::new(residency::TagId::DEFAULT),
+            unit: UNIT.max(device.alignment() as u64),
+            pages: Pages::new(device, granules),
+            planner,
+            residency: Residency::new(),
+            closing: Vec::new(),
         })
     }
 
-    #[inline]
-    pub(crate) fn allocate_in(
-        &mut self,
-        arena: ArenaId,
-        request: &Request,
-        terms: Terms<'_>,
-    ) -> Result<Grant, Refusal> {
-        let want = self.want(arena, request)?;
-        let space = self.tiers[want.tier]
-            .spaces
-            .get_mut(want.space.index())
-            .and_then(Option::as_mut);
-        let span = match space.and_then(|space| space.take_backed(want.lane, want.size, want.align))
-        {
-            Some(span) => span,
-            None => match self.place(request, &want) {
-                Err(Refusal::Short) => return self.spill(request, &want, terms.spills),
-                outcome => outcome?,
-            },
-        };
-        Ok(self.grant(&want, request, span))
+    /// Lets the pool have the pages that an arena kept for its freed blocks.
+    fn thaw(&mut self, arena: ArenaId) {
+        self.addresses.set_frozen(arena, false);
+        for space in self.addresses.spaces_of(arena) {
+            let slots = &mut self.pages.table[space];
+            let before = slots.spilled_bytes(0..usize::MAX);
+            slots.change_vacancies(|slot| match slot.vacancy {
+                Vacancy::Frozen => Vacancy::Fresh,
+                other => other,
+            });
+            let after = slots.spilled_bytes(0..usize::MAX);
+            residency::count_spilled(before, after, &mut self.ledger.counts);
+        }
     }
 
-    #[inline]
-    fn want(&mut self, arena: ArenaId, request: &Request) -> Result<Want, Error> {
-        arena::check_fits_a_range(request)?;
-        let tag = self.arenas.tag(arena);
-        if self.arenas.is_asleep(tag) {
-            return Err(Error::Asleep(self.arenas.name(tag).into()));
-        }
-        let size = request.room(self.unit)?;
-        let lane = self
-            .ledger
-            .timeline
-            .lane(request.stream, &mut self.device)?;
-        Ok(Want {
-            size,
-            align: request.align,
-            lane,
-            tier: usize::from(size > SMALL_BLOCK),
-            space: arena.space(),
-        })
-    }
-
-    /// Enters a block that has been placed in the books.
-    #[inline]
-    fn grant(&mut self, want: &Want, request: &Request, span: SpanId) -> Grant {
-        let Want {
-            tier, space, lane, ..
-        } = *want;
-        self.arenas.add_user(space.arena());
-        let home = Home::Pooled(Site {
-            tier: tier as u8,
-            space,
-            span,
-        });
-        let id = self.ledger.add(home, request.bytes, lane);
-        Grant {
-            id,
-            address: self.tiers[tier].space(space).placement[span].offset,
-        }
+    pub(crate) fn close_arena(&mut self, arena: ArenaId) {
+        self.thaw(arena);
+        self.addresses.remove_user(arena);
     }
 }
 
@@ -175,13 +131,13 @@ impl<D: VirtualMemory> Strategy for Paged<D> {
 impl<D: VirtualMemory> Engine<D> for Paged<D> {
     type Site = Site;
 
-    fn ledger(&self) -> &Ledger<Site> {
+    fn ledger(&self) -> &Ledger {
         &self.ledger
     }
 
     #[inline]
-    fn parts(&mut self) -> (&mut Ledger<Site>, &mut D) {
-        (&mut self.ledger, &mut self.device)
+    fn parts(&mut self) -> (&mut Ledger, &mut D) {
+        (&mut self.ledger, &mut self.pages.device)
     }
 
     #[inline]
@@ -191,63 +147,83 @@ impl<D: VirtualMemory> Engine<D> for Paged<D> {
 
     #[inline]
     fn vacate(&mut self, site: Site, mark: Mark) {
-        let space = self.tiers[usize::from(site.tier)].space_mut(site.space);
-        space.vacate(site.span, mark, &self.ledger.timeline);
-        self.arenas.remove_user(site.space.arena());
-        if site.space.is_overflow() {
-            self.count_spilled();
-        }
+        self.vacate_site(site, mark);
     }
 
     fn open_holes(&mut self) {
-        for space in self
-            .tiers
-            .iter_mut()
-            .flat_map(|tier| &mut tier.spaces)
-            .flatten()
-        {
-            space
-                .placement
-                .open(|lane| self.ledger.timeline.passed(lane));
+        let timeline = &self.ledger.timeline;
+        self.addresses.open_holes(|lane| timeline.passed(lane));
+        let passed = (self.closing).partition_point(|&(_, mark)| timeline.has_passed(mark));
+        for (arena, _) in Vec::from_iter(self.closing.drain(..passed)) {
+            self.close_arena(arena);
         }
     }
 
     fn release_idle(&mut self) -> Result<(), IoError> {
-        self.shed_all(Location::Device)?;
-        for tier in &mut self.tiers {
-            tier.sizing.restart(self.ledger.counts.held_bytes);
-        }
+        self.pages.shed_all(Location::Device, &mut self.ledger)?;
+        self.planner.restart(self.ledger.counts.held_bytes);
         Ok(())
     }
 
     fn shrink(&mut self, bytes: u64, _: Lane, _: Terms<'_>) -> Result<(), Refusal> {
-        self.shed_or_refuse(None, bytes)
+        self.pages.shed_or_refuse(None, bytes, &mut self.ledger)
     }
 
     fn tag_of(&self, site: Site) -> &str {
-        self.arenas.name(self.arenas.tag(site.space.arena()))
+        let arena = self.addresses[site.space].arena;
+        self.residency.name(self.addresses[arena].tag)
     }
 
     fn need(&self, request: &Request, free: u64) -> Need {
-        self.pages_lacking(request, free)
+        residency::need(request, free, &self.pages, &self.ledger)
     }
 
     fn resolve(&self, site: Site, size: u64) -> StorageHandle {
-        let space = self.tiers[usize::from(site.tier)].space(site.space);
-        let offset = space.placement[site.span].offset - space.range.address();
-        StorageHandle::new(space.range.id(), StorageUtilization::Slice { offset, size })
+        let address = self.addresses[site.space].placement()[site.interval].offset;
+        self.pages.handle(site.space, address, size)
+    }
+
+    fn check_invariants(&self) {
+        let (ledger, table) = (&self.ledger, &self.pages.table);
+        let in_pages = Stats {
+            held_bytes: ledger.counts.held_bytes - ledger.dedicated.bytes,
+            ..ledger.counts
+        };
+        ledger.check_invariants();
+        self.addresses.check_invariants();
+        let saved = self.residency.saved_pages();
+        (self.pages).check_invariants(&in_pages, |page| saved.contains(&page));
+        self.planner.check_invariants(table);
+        (self.residency).check_invariants(&self.addresses, table, &ledger.counts);
+
+        let mut blocks = 0;
+        for (id, space) in self.addresses.spaces() {
+            let slots = &table[id];
+            assert_eq!((slots.grid, slots.tier), (space.grid, space.purpose.tier));
+            slots.check_invariants(self.addresses.runs(id).inspect(|_| blocks += 1));
+            let is_frozen = self.addresses[space.arena].is_frozen;
+            assert!(is_frozen || slots.all().all(|at| slots[at].vacancy != Vacancy::Frozen));
+        }
+        for (_, origin, bytes) in ledger.placed_blocks() {
+            if let Origin::Pooled(site) = origin {
+                let interval = &self.addresses[site.space].placement()[site.interval];
+                assert!(interval.mark().is_none() && interval.size >= bytes);
+                blocks -= 1;
+            }
+        }
+        assert_eq!(
+            blocks, 0,
+            "an interval is taken if and only if a block has it"
+        );
     }
 }
 
 impl<D: VirtualMemory> Drop for Paged<D> {
     fn drop(&mut self) {
-        let is_finished = self.complete_copies().is_ok() && self.ledger.close(&mut self.device);
-        for tier in &mut self.tiers {
-            if is_finished {
-                tier.release_all(&mut self.device, &mut self.ledger.counts);
-            } else {
-                tier.leak();
-            }
+        if self.pages.complete_copies().is_ok() && self.ledger.close(&mut self.pages.device) {
+            self.pages.release_all(&mut self.ledger.counts);
+        } else {
+            self.pages.leak();
         }
     }
 }

@@ -20,6 +20,7 @@ pub fn run(input: &mut Input, reach: &mut Reach) {
         limit: input.maybe(60, room),
         page_size,
         spill: input.maybe(50, 6..64).unwrap_or(0) * unit,
+        device_fences: input.chance(40),
     });
     for mut step in input.steps() {
         model.apply(op(&mut step, unit), reach);
@@ -36,7 +37,11 @@ fn op(input: &mut Input, unit: u64) -> Op {
             align: 1 << input.maybe(15, 0..24).unwrap_or(0),
         },
         72..138 => Op::Free(input.byte().into()),
-        138..154 => Op::Use {
+        138..144 => Op::UnrecordedUse {
+            block: input.byte().into(),
+            stream: input.index(STREAMS),
+        },
+        144..154 => Op::Use {
             block: input.byte().into(),
             stream: input.index(STREAMS),
         },

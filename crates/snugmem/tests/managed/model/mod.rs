@@ -252,6 +252,7 @@ impl<'a, P: Subject> Model<'a, P> {
     }
 
     fn check(&mut self, op: Op) {
+        self.manager.check_invariants();
         let is_asked = matches!(op, Op::Compact(_));
         let may_move = self.queue.has_synced.get() && (is_asked || self.promises.moves_unasked);
         for at in (0..self.blocks.len()).rev() {

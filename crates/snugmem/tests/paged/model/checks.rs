@@ -14,6 +14,7 @@ impl Model {
     /// Runs after every operation.
     pub(super) fn check(&mut self, before: &Stats, reach: &mut Reach) {
         assert_eq!(self.device.violations(), []);
+        self.pool.check_invariants();
         self.check_contents(reach);
         assert_counts_agree(&self.device, &self.pool);
 

@@ -22,6 +22,8 @@ pub struct Model {
     /// For each index, the streams that it has stood for. All but the last are destroyed.
     streams: [Vec<Stream>; STREAMS],
     held: BTreeSet<Stream>,
+    /// Pairs of a stream and one that it must wait for before it allocates again.
+    owed_waits: BTreeSet<(Stream, Stream)>,
     capturing: BTreeSet<Stream>,
     arenas: [Option<OpenArena>; ARENAS],
     /// By tag: whether it is asleep, and whether its contents are gone.
@@ -56,6 +58,9 @@ struct Live {
     /// Its own stream, and the others, for as long as they are not retired.
     own: Option<Stream>,
     others: BTreeSet<Stream>,
+    /// Its first stream, paired with each that used it unrecorded.
+    owed_waits: BTreeSet<(Stream, Stream)>,
+    first: Stream,
 }
 
 /// A freed block that may be pending.
@@ -74,7 +79,10 @@ impl Model {
         let device = setup
             .capacity
             .map_or_else(SimDevice::unlimited, SimDevice::new);
-        let config = Config::new().spill(setup.spill);
+        let mut config = Config::new().spill(setup.spill);
+        if setup.device_fences {
+            config = config.device_fences();
+        }
         let config = setup.page_size.into_iter().fold(config, Config::page_size);
         let config = setup.limit.into_iter().fold(config, Config::limit);
         Self {
@@ -83,6 +91,7 @@ impl Model {
             device,
             streams: std::array::from_fn(|index| vec![Stream::new(index as u64)]),
             held: BTreeSet::new(),
+            owed_waits: BTreeSet::new(),
             capturing: BTreeSet::new(),
             arenas: Default::default(),
             asleep: Default::default(),
@@ -110,6 +119,7 @@ impl Model {
             }
             Op::Free(block) => self.free(block),
             Op::Use { block, stream } => self.record_use(block, self.stream(stream)),
+            Op::UnrecordedUse { block, stream } => self.use_unrecorded(block, self.stream(stream)),
             Op::Hold(stream) => {
                 self.device.hold(self.stream(stream));
                 self.held.insert(self.stream(stream));
@@ -188,6 +198,12 @@ impl Model {
         align: u64,
         reach: &mut Reach,
     ) {
+        for (_, other) in Vec::from_iter(self.owed_waits.extract_if(.., |it| it.0 == stream)) {
+            self.device.advance(other, 0);
+            self.unstick(other);
+        }
+        let is_beside = self.owed_waits.iter().any(|it| self.held.contains(&it.1));
+        reach.beside_unrecorded_work += u64::from(is_beside);
         let (before, calls) = (self.pool.stats(), self.device.calls());
         let outcome = self.request(arena, on(stream, bytes).align(align));
         let (after, group) = (self.pool.stats(), arena.unwrap_or(ARENAS));
@@ -239,6 +255,8 @@ impl Model {
             users: [stream].into(),
             own: Some(stream),
             others: BTreeSet::new(),
+            owed_waits: BTreeSet::new(),
+            first: stream,
         });
     }
 
@@ -259,6 +277,7 @@ impl Model {
         for &stream in users.filter(|_| !self.asleep[live.group]) {
             self.device.read(stream, &span, live.tag).unwrap();
         }
+        self.owed_waits.extend(live.owed_waits);
         self.freed.push(Freed {
             bytes: span.size(),
             was_asleep: self.asleep[live.group],
@@ -286,6 +305,17 @@ impl Model {
         live.users.insert(stream);
         if live.own != Some(stream) {
             live.others.insert(stream);
+        }
+    }
+
+    fn use_unrecorded(&mut self, block: usize, stream: Stream) {
+        let index = block.checked_rem(self.live.len());
+        let Some(live) = index.map(|index| &mut self.live[index]) else {
+            return;
+        };
+        if self.setup.device_fences && !self.asleep[live.group] {
+            (self.device.read(stream, &span(&live.block), live.tag)).unwrap();
+            live.owed_waits.insert((live.first, stream));
         }
     }
 
@@ -317,7 +347,8 @@ impl Model {
             Err(error) => return assert!(self.has_failed_since(calls), "{error}"),
         }
         for live in &mut self.live {
-            live.own.take_if(|own| *own == stream);
+            // With device fences, only a stream that is gone ceases to be its blocks' own.
+            (live.own).take_if(|own| *own == stream && (destroy || !self.setup.device_fences));
             live.others.remove(&stream);
         }
         if destroy {
@@ -360,6 +391,9 @@ impl Model {
         self.pool.poll();
         if !self.has_failed_since(calls) {
             let unseen = &self.held | &self.capturing;
+            if self.setup.device_fences && !unseen.is_empty() {
+                return;
+            }
             self.freed.retain_mut(|freed| {
                 freed.unseen.retain(|stream| unseen.contains(stream));
                 !freed.unseen.is_empty()

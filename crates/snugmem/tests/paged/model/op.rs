@@ -11,6 +11,8 @@ pub struct Setup {
     pub limit: Option<u64>,
     pub page_size: Option<u64>,
     pub spill: u64,
+    /// Whether the pool keeps PyTorch's promise, so that a use need not be recorded.
+    pub device_fences: bool,
 }
 
 /// One step. Streams and arenas are indices, and a block is an index that wraps round.
@@ -25,6 +27,12 @@ pub enum Op {
     },
     Free(usize),
     Use {
+        block: usize,
+        stream: usize,
+    },
+    /// A use that the pool is not told of, where it has device fences. The block's own stream then
+    /// waits for that work before it allocates again, as a program on PyTorch must.
+    UnrecordedUse {
         block: usize,
         stream: usize,
     },
@@ -79,6 +87,8 @@ pub struct Reach {
     pub surely_pending: u64,
     /// Checks of a freed block in a frozen arena.
     pub frozen_reads: u64,
+    /// Requests made while a freed block had unfinished work that the pool was not told of.
+    pub beside_unrecorded_work: u64,
     pub spills: u64,
     pub unspills: u64,
     /// Wakes that had something to restore, and those that found too little memory.

@@ -7,13 +7,12 @@ use alloc::sync::Arc;
 use core::marker::PhantomData;
 use std::sync::Mutex;
 
-use cudarc::driver::sys::{self, CUdeviceptr, CUresult};
+use cudarc::driver::sys::{CUdeviceptr, CUresult};
 use cudarc::driver::{
     self, CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, DeviceSlice, SyncOnDrop, ValidAsZeroBits,
 };
 
 use self::users::{Access, Users};
-use super::error::check;
 use super::{CudaDevice, CudaResource, lock};
 use crate::{Buffer, Error};
 
@@ -74,11 +73,10 @@ impl<T: DeviceRepr, R: CudaResource> CudaBuffer<T, R> {
             unsafe { start.write_bytes(0, bytes) };
         } else if bytes > 0 {
             buffer.admit(stream, Access::Write)?;
-            let _entered = buffer.device.shared.context.enter_untimed()?;
+            let driver = buffer.device.state.context.enter_untimed()?;
             // SAFETY: the range is the buffer's, and the stream is alive and of this context.
-            check("cuMemsetD8Async", unsafe {
-                sys::cuMemsetD8Async(buffer.address, 0, bytes, stream.cu_stream())
-            })?;
+            unsafe { driver.cuMemsetD8Async(buffer.address, 0, bytes, stream.cu_stream()) }
+                .check()?;
         }
         Ok(buffer)
     }

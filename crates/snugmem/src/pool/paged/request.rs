@@ -1,0 +1,379 @@
+//! One block's way through the pool, from its request to its free.
+//!
+//! The order is: the best fit if it is backed, another place that is mapped, memory whose fence
+//! turns out to have passed, growth, the place that needs the least, and host memory. Between the
+//! last two the caller may wait for pending memory, and ask again.
+
+use super::addresses::{self, ArenaId, Purpose};
+use super::grid::{SpaceId, Tier};
+use super::pages::{Location, Vacancy};
+use super::planner::{Job, Plan, Planner, Scene, Sources};
+use super::{Paged, Site, Want, residency};
+use crate::placement::{Lane, Mark};
+use crate::pool::{Error, Grant, Origin, Refusal, Request, Spills, Steps, Terms};
+use crate::storage::{IoError, VirtualMemory};
+
+impl<D: VirtualMemory> Paged<D> {
+    /// Finds room for a block in an arena, without waiting.
+    ///
+    /// # Errors
+    ///
+    /// When there is none now, or the request makes no sense, or the driver fails.
+    #[doc(hidden)] // For `snugmem-runtime`. It has no stable interface.
+    #[inline]
+    pub fn allocate_in(
+        &mut self,
+        arena: ArenaId,
+        request: &Request,
+        terms: Terms<'_>,
+    ) -> Result<Grant, Refusal> {
+        let mut want = self.want(arena, request)?;
+        let mut next = self.addresses.newest(arena, want.purpose(false));
+        while let Some(space) = next {
+            let slots = &mut self.pages.table[space];
+            let taken =
+                self.addresses[space]
+                    .take_best_fit(want.lane, want.size, want.align, |run| slots.occupy(run));
+            if let Some(interval) = taken {
+                return Ok(self.grant(&want, request, Site { space, interval }));
+            }
+            next = self.addresses.older(space);
+        }
+        let site = match self.place(arena, request, &mut want) {
+            Err(Refusal::Short) => self.spill(arena, request, &mut want, terms.spills),
+            outcome => outcome,
+        }?;
+        Ok(self.grant(&want, request, site))
+    }
+
+    /// Makes a hole of a freed block. Its slots keep their pages, and the mark of its work.
+    #[inline]
+    pub(super) fn vacate_site(&mut self, site: Site, mark: Mark) {
+        let space = &mut self.addresses[site.space];
+        let (arena, is_for_spills) = (space.arena, space.purpose.is_for_spills);
+        let run = space.release(site.interval, mark);
+        let vacancy = match self.addresses[arena].is_frozen {
+            true => Vacancy::Frozen,
+            false => Vacancy::Fresh,
+        };
+        let slots = &mut self.pages.table[site.space];
+        let spilled = is_for_spills.then(|| slots.spilled_bytes(run.clone()));
+        slots.vacate(run.clone(), mark, vacancy, &self.ledger.timeline);
+        if let Some(before) = spilled {
+            residency::count_spilled(before, slots.spilled_bytes(run), &mut self.ledger.counts);
+        }
+        self.addresses.remove_user(arena);
+    }
+
+    /// Its space is still to be chosen.
+    #[inline]
+    pub(super) fn want(&mut self, arena: ArenaId, request: &Request) -> Result<Want, Error> {
+        addresses::check_fits_a_space(request)?;
+        self.residency.check_awake(self.addresses[arena].tag)?;
+        let size = request.room(self.unit)?;
+        Ok(Want {
+            size,
+            align: request.align,
+            lane: (self.ledger.timeline).lane(request.stream, &mut self.pages.device)?,
+            tier: Tier::of(size),
+            space: SpaceId(0),
+        })
+    }
+
+    /// Enters a block that has been placed in the ledger.
+    #[inline]
+    pub(super) fn grant(&mut self, want: &Want, request: &Request, site: Site) -> Grant {
+        let space = &self.addresses[site.space];
+        let address = space.placement()[site.interval].offset;
+        self.addresses.add_user(space.arena);
+        let id = (self.ledger).add(Origin::Pooled(site), request.bytes, want.lane);
+        Grant { id, address }
+    }
+
+    /// Places a block on the device, whose best fit is not simply backed.
+    #[inline(never)]
+    fn place(
+        &mut self,
+        arena: ArenaId,
+        request: &Request,
+        want: &mut Want,
+    ) -> Result<Site, Refusal> {
+        self.pages.complete_copies()?;
+        self.enter_space(arena, want, false)?;
+        let mut mapped = self.plan_mapped(want);
+        if mapped.is_none() {
+            self.poll();
+            mapped = self.plan_mapped(want);
+        }
+        if let Some(plan) = mapped {
+            return Ok(self.commit(want, plan));
+        }
+        if !self.ledger.could_fit(request) {
+            return Err(Refusal::Short);
+        }
+        let sources = self.sources(want);
+        let plan = self.choose(want, sources)?;
+        let growth = plan.backing.new_granules(Location::Device);
+        match self.supply(want, plan) {
+            Err(Refusal::Short) => self.squeeze(want, sources.tight(), growth),
+            outcome => outcome,
+        }
+    }
+
+    /// Places a block for whose cheapest place the `refused` granules could not be had.
+    #[cold]
+    fn squeeze(&mut self, want: &Want, sources: Sources, refused: usize) -> Result<Site, Refusal> {
+        let tightest = |pool: &mut Self, sources, refused: &mut usize| {
+            let (planner, scene) = pool.scene(want, Some(sources));
+            let growth = |plan: &Plan| plan.backing.new_granules(Location::Device);
+            let plan = planner.tightest(&scene).filter(|it| growth(it) < *refused);
+            let plan = plan.ok_or(Refusal::Short)?;
+            *refused = growth(&plan);
+            pool.supply(want, plan)
+        };
+        let mut refused = refused;
+        match tightest(self, sources, &mut refused) {
+            // Idle pages of the wrong sizes may be all that is in the way.
+            Err(Refusal::Short) if self.would_remaking_help(want) => {
+                self.pages.shed_all(Location::Device, &mut self.ledger)?;
+                refused = usize::MAX;
+            }
+            // There is nothing to wait for, so this is the last chance.
+            Err(Refusal::Short) if self.ledger.timeline.fence_count() == 0 => {}
+            outcome => return outcome,
+        }
+        tightest(self, sources.anywhere(), &mut refused)
+    }
+
+    fn would_remaking_help(&self, want: &Want) -> bool {
+        let (pages, ledger) = (&self.pages, &self.ledger);
+        let size = want.size.next_multiple_of(pages.table.granule(want.tier));
+        pages
+            .table
+            .idle_bytes(want.tier, Lane::OPEN, &ledger.timeline)
+            > 0
+            && size <= pages.bytes_on_offer(want.tier, Lane::OPEN, ledger)
+    }
+
+    /// Places a block that the device was short of memory for, just after a poll. It gets all the
+    /// device pages that can be had, and host pages for the rest.
+    #[cold]
+    fn spill(
+        &mut self,
+        arena: ArenaId,
+        request: &Request,
+        want: &mut Want,
+        spills: Spills,
+    ) -> Result<Site, Refusal> {
+        let is_allowed = self.ledger.allowance > 0 && request.may_spill && spills != Spills::Never;
+        if !is_allowed || !self.ledger.could_fit(request) {
+            return Err(Refusal::Short);
+        }
+        let may_wait = spills != Spills::Now;
+        match self.try_spill(arena, want, may_wait) {
+            Err(Refusal::Short)
+                if !may_wait && residency::would_remaking_help(want, &self.pages, &self.ledger) =>
+            {
+                self.pages.shed_all(Location::Host, &mut self.ledger)?;
+                self.pages.shed_all(Location::Device, &mut self.ledger)?;
+                self.try_spill(arena, want, may_wait)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn try_spill(
+        &mut self,
+        arena: ArenaId,
+        want: &mut Want,
+        may_wait: bool,
+    ) -> Result<Site, Refusal> {
+        let sources = self.sources(want);
+        let page_size = self.pages.table.bytes(want.tier, sources.page);
+        let on_offer = (self.pages).bytes_on_offer(want.tier, want.lane, &self.ledger);
+        let (table, ledger) = (&self.pages.table, &self.ledger);
+        if may_wait && residency::could_waiting_help(want, on_offer, page_size, table, ledger) {
+            return Err(Refusal::Short);
+        }
+        self.enter_space(arena, want, true)?;
+        let mut room = self.pages.granules_in_room(want.tier, &self.ledger);
+        loop {
+            let plan = self.choose(want, sources.spilling(room))?;
+            let (planner, scene) = self.scene(want, Some(sources.spilling(room)));
+            let mut plan = planner.replace_host_pages(&scene, plan);
+            let [spilled, used] = [plan.spilled, plan.used].map(|it| scene.space.grid.bytes(it));
+            // Unfinished work keeps host pages where idle device pages could be.
+            let is_needless = spilled > used.saturating_sub(on_offer) + page_size;
+            let total = self.ledger.counts.spilled_bytes + spilled;
+            if may_wait && is_needless || total > self.ledger.allowance {
+                return Err(Refusal::Short);
+            }
+            let (pages, backing, ledger) = (&mut self.pages, &mut plan.backing, &mut self.ledger);
+            let Err(refusal) = pages.make_device_pages(want, backing, ledger) else {
+                return self.finish_supply(want, plan);
+            };
+            // The driver may have had less than it said.
+            let made = (backing.new_fills(Location::Device)).filter(|fill| fill.page.is_some());
+            room = made.map(|fill| fill.granules.len()).sum();
+            pages.unmake_pages(backing, ledger);
+            if !matches!(refusal, Refusal::Short) {
+                return Err(refusal);
+            }
+        }
+    }
+
+    /// A place in any of the arena's spaces that needs no driver call. `want` moves to its space.
+    fn plan_mapped(&mut self, want: &mut Want) -> Option<Plan> {
+        let mut there = *want;
+        loop {
+            let (planner, scene) = self.scene(&there, None);
+            if let Some(plan) = planner.mapped(&scene) {
+                *want = there;
+                return Some(plan);
+            }
+            there.space = self.addresses.older(there.space)?;
+        }
+    }
+
+    /// Chooses a place. It moves the frontier only if other streams' holes have no room either,
+    /// and moves `want` to a new space only if its own has none.
+    fn choose(&mut self, want: &mut Want, sources: Sources) -> Result<Plan, Refusal> {
+        loop {
+            let (planner, scene) = self.scene(want, Some(sources));
+            let mut plan = planner.cheapest(&scene);
+            let is_low = |plan: &Plan| scene.space.is_below_frontier(plan.place.start + want.size);
+            if !plan.as_ref().is_some_and(is_low)
+                && let Some((hole, quiet)) = scene.quiet_part()
+            {
+                self.addresses[want.space].open_part(hole, quiet);
+                let (planner, scene) = self.scene(want, Some(sources));
+                plan = planner.cheapest(&scene);
+            }
+            if let Some(plan) = plan {
+                return Ok(plan);
+            }
+            let full = &self.addresses[want.space];
+            want.space = self.reserve_space(full.arena, full.purpose, want)?;
+        }
+    }
+
+    /// Has the driver back a plan's place, and takes it. After a failure nothing has changed.
+    pub(super) fn supply(&mut self, want: &Want, mut plan: Plan) -> Result<Site, Refusal> {
+        let (pages, backing, ledger) = (&mut self.pages, &mut plan.backing, &mut self.ledger);
+        (pages.make_device_pages(want, backing, ledger))
+            .inspect_err(|_| pages.unmake_pages(backing, ledger))?;
+        self.finish_supply(want, plan)
+    }
+
+    /// The same, once the device's new pages have been made.
+    fn finish_supply(&mut self, want: &Want, mut plan: Plan) -> Result<Site, Refusal> {
+        let (pages, ledger) = (&mut self.pages, &mut self.ledger);
+        (self
+            .residency
+            .make_host_pages(want, &mut plan, pages, ledger))
+        .and_then(|()| pages.map_fills(want, &plan.backing, ledger))
+        .inspect_err(|_| pages.unmake_pages(&mut plan.backing, ledger))?;
+        Ok(self.commit(want, plan))
+    }
+
+    /// Takes the place of a plan whose pages are all mapped. This cannot fail.
+    fn commit(&mut self, want: &Want, plan: Plan) -> Site {
+        self.pages.bring_home(want, &plan.backing);
+        let (space, slots) = (
+            &mut self.addresses[want.space],
+            &mut self.pages.table[want.space],
+        );
+        let is_backed = slots.occupy(space.grid.run(plan.place.start, want.size));
+        assert!(is_backed, "a plan backs every slot of its place");
+        residency::count_spilled(0, space.grid.bytes(plan.spilled), &mut self.ledger.counts);
+        let inherited = (plan.inherits_work).then(|| self.ledger.timeline.mark(want.lane));
+        let interval = space.take(&plan.place, want.size, plan.reach, inherited);
+        self.planner.recycle(plan);
+        Site {
+            space: want.space,
+            interval,
+        }
+    }
+
+    pub(super) fn sources(&mut self, want: &Want) -> Sources {
+        let (ledger, held) = (&self.ledger, self.ledger.counts.held_bytes);
+        let job = Job {
+            bytes: held.max(ledger.counts.live_bytes + want.size),
+            capacity: match ledger.watches_device() {
+                true => held.saturating_add(ledger.room(&self.pages.device)),
+                false => ledger.limit,
+            },
+            is_busy: !ledger.timeline.is_finished(),
+        };
+        self.planner.sources(want, held, &job)
+    }
+
+    pub(super) fn scene<'a>(
+        &'a mut self,
+        want: &'a Want,
+        sources: Option<Sources>,
+    ) -> (&'a mut Planner, Scene<'a>) {
+        let space = &self.addresses[want.space];
+        let scene = Scene {
+            want,
+            space,
+            is_frozen: self.addresses[space.arena].is_frozen,
+            table: &self.pages.table,
+            timeline: &self.ledger.timeline,
+            sources,
+        };
+        (&mut self.planner, scene)
+    }
+
+    /// Moves `want` to the arena's newest space for it, which is reserved if there is none.
+    fn enter_space(
+        &mut self,
+        arena: ArenaId,
+        want: &mut Want,
+        is_for_spills: bool,
+    ) -> Result<(), Refusal> {
+        let purpose = want.purpose(is_for_spills);
+        let newest = self.addresses.newest(arena, purpose);
+        want.space = newest.map_or_else(|| self.reserve_space(arena, purpose, want), Ok)?;
+        Ok(())
+    }
+
+    fn reserve_space(
+        &mut self,
+        arena: ArenaId,
+        purpose: Purpose,
+        want: &Want,
+    ) -> Result<SpaceId, Refusal> {
+        let mut capacity = self.pages.device.total_memory().unwrap_or(u64::MAX);
+        if purpose.is_for_spills {
+            capacity = capacity.saturating_add(self.ledger.allowance);
+        }
+        let room = want.size + want.align;
+        let sizes = (self.addresses).next_reservation(arena, purpose, room, capacity);
+        let [mut bytes, least] = sizes.ok_or(Refusal::Short)?;
+        let granule = self.pages.table.granule(want.tier);
+        loop {
+            // The last granule is the frontier's for good.
+            let size = bytes.next_multiple_of(granule) + granule;
+            match self.pages.device.reserve_range(size) {
+                Ok(range) => {
+                    let grid = self.pages.add_range(want.tier, range)?;
+                    return Ok(self.addresses.add_space(arena, purpose, grid, size));
+                }
+                Err(IoError::OutOfMemory { .. }) if bytes / 2 >= least => bytes /= 2,
+                Err(IoError::OutOfMemory { .. }) => return Err(Refusal::Short),
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+}
+
+impl Want {
+    #[inline]
+    pub(super) fn purpose(&self, is_for_spills: bool) -> Purpose {
+        Purpose {
+            tier: self.tier,
+            is_for_spills,
+        }
+    }
+}

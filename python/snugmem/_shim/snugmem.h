@@ -1,1 +1,0 @@
-../../../crates/snugmem-c/include/snugmem.h

@@ -7,15 +7,15 @@ use snugmem::{
 };
 
 /// Says that every stream is idle.
-pub struct Heedless(pub CudaDevice);
+pub struct AlwaysIdle(pub CudaDevice);
 
-impl StreamFences for Heedless {
+impl StreamFences for AlwaysIdle {
     fn record(&mut self, _: Stream) -> Result<Progress, IoError> {
         Ok(Progress::Idle)
     }
 }
 
-impl ComputeStorage for Heedless {
+impl ComputeStorage for AlwaysIdle {
     type Resource = DeviceSpan;
 
     fn alignment(&self) -> usize {
@@ -41,7 +41,7 @@ impl ComputeStorage for Heedless {
     }
 }
 
-impl VirtualMemory for Heedless {
+impl VirtualMemory for AlwaysIdle {
     type Range = CudaRange;
     type Page = CudaPage;
 

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use snugmem::{Block, Config, DeviceSpan, Paged, PagedPool, Request, VirtualMemory};
 
+use crate::always_idle::AlwaysIdle;
 use crate::gpu::{Gpu, Lane, MIB};
-use crate::heedless::Heedless;
 use crate::kernels::Gate;
 
 const PAGE: u64 = 8 * MIB;
@@ -100,7 +100,7 @@ fn only_fences_prevent(race: Race, victim: u64) {
     drop((scene, gpu));
 
     let Some(gpu) = Gpu::open() else { return };
-    let scene = Scene::new(&gpu, Heedless(gpu.device.clone()), Config::new());
+    let scene = Scene::new(&gpu, AlwaysIdle(gpu.device.clone()), Config::new());
     assert_eq!(scene.run(&gpu, race), Some(victim));
     assert_eq!(page_moves(&gpu) > 0, matches!(race, Race::PageMove));
 }

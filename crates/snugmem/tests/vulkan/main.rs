@@ -5,10 +5,9 @@ mod allocator;
 mod conformance;
 mod device;
 mod gpu;
-#[path = "../../../snugmem/examples/vulkan_add/job.rs"]
+#[path = "../../examples/vulkan_add/job.rs"]
 mod job;
-mod replay;
-#[path = "../../src/require.rs"]
+#[path = "../../../snugmem-trace/src/require.rs"]
 mod require;
-#[path = "../../../snugmem/examples/vulkan_add/runtime.rs"]
+#[path = "../../examples/vulkan_add/runtime.rs"]
 mod runtime;

@@ -1,4 +1,10 @@
 //! The cases that fit in 5 GiB, verified. The replay turns on the validation layer by itself.
+#![cfg(feature = "vulkan")]
+
+#[path = "../../snugmem/tests/vulkan/gpu.rs"]
+mod gpu;
+#[path = "../src/require.rs"]
+mod require;
 
 use snugmem_trace::{Device, PoolKind, Replay, Trace};
 
@@ -6,7 +12,7 @@ use crate::gpu::{MIB, on_gpu};
 
 macro_rules! cases {
     ($($file:literal),*) => {
-        [$(($file, include_str!(concat!("../../../../traces/cases/", $file)))),*]
+        [$(($file, include_str!(concat!("../../../traces/cases/", $file)))),*]
     };
 }
 

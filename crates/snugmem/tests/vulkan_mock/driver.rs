@@ -185,6 +185,36 @@ driver! { state;
         OK
     }
 
+    "vkCreateCommandPool" (_device: Any, _info: Any, _host: Any, out: *mut u64) -> vk::Result {
+        out.write(state.next_handle());
+        OK
+    }
+    "vkDestroyCommandPool" (_device: Any, _pool: u64, _host: Any) {
+        state.recorded_copies.clear();
+    }
+    "vkAllocateCommandBuffers" (_device: Any, _one: Any, out: *mut vk::CommandBuffer) -> vk::Result {
+        out.write(Handle::from_raw(state.next_handle()));
+        OK
+    }
+    "vkBeginCommandBuffer" (_commands: Any, _info: Any) -> vk::Result {
+        state.is_recording = true;
+        OK
+    }
+    "vkCmdPipelineBarrier"
+    (_commands: Any, _before: u32, _after: u32, _flags: u32, _count: u32, _barriers: Any,
+     _buffer_count: u32, _buffers: Any, _image_count: u32, _images: Any) {
+        state.rule(state.is_recording, "a barrier outside a recording");
+    }
+    "vkCmdCopyBuffer" (_commands: Any, from: u64, to: u64, _one: u32, region: *const vk::BufferCopy) {
+        let is_alive = [from, to].iter().all(|buffer| state.objects.contains_key(buffer));
+        state.rule(is_alive, "a copy with a destroyed buffer");
+        state.recorded_copies.push((*region).size);
+    }
+    "vkEndCommandBuffer" (_commands: Any) -> vk::Result {
+        state.is_recording = false;
+        OK
+    }
+
     "vkCreateFence" (_device: Any, _info: Any, _host: Any, out: *mut u64) -> vk::Result {
         state.fences += 1;
         out.write(state.next_handle());
@@ -194,12 +224,18 @@ driver! { state;
         state.fences -= 1;
     }
     "vkQueueSubmit" (_queue: Any, _count: u32, _batches: Any, _fence: u64) -> vk::Result {
+        if state.failure.is_none() {
+            state.submitted_copies.append(&mut state.recorded_copies);
+        }
         state.failure.unwrap_or(OK)
     }
     "vkGetFenceStatus" (_device: Any, _fence: u64) -> vk::Result {
         if state.is_busy { vk::Result::NOT_READY } else { OK }
     }
     "vkWaitForFences" (_device: Any, _count: u32, _fences: Any, _all: u32, timeout: u64) -> vk::Result {
+        if let Some(failure) = state.wait_failure {
+            return failure;
+        }
         state.is_busy &= timeout == 0;
         if state.is_busy { vk::Result::TIMEOUT } else { OK }
     }

@@ -2,6 +2,7 @@
 #![cfg(feature = "vulkan")]
 
 mod cards;
+mod copies;
 mod driver;
 mod state;
 

@@ -33,6 +33,13 @@ pub struct State {
     pub is_busy: bool,
     /// What every allocation and submission gives, in place of success.
     pub failure: Option<vk::Result>,
+    /// What every wait for a fence gives, in place of waiting.
+    pub wait_failure: Option<vk::Result>,
+    pub is_recording: bool,
+    /// The size of each copy in the command buffer, until it is submitted or destroyed.
+    pub recorded_copies: Vec<u64>,
+    /// The size of each copy that the queue has taken.
+    pub submitted_copies: Vec<u64>,
     /// The most memories that can be mapped at once, if there is a limit.
     pub most_mapped: Option<usize>,
     pub prefers_dedicated: bool,
@@ -50,7 +57,7 @@ impl State {
         self.last_handle
     }
 
-    fn rule(&mut self, is_kept: bool, broken: &'static str) {
+    pub fn rule(&mut self, is_kept: bool, broken: &'static str) {
         if !is_kept {
             self.violations.push(broken);
         }

@@ -67,31 +67,16 @@ struct Buffer {
     _memory: Memory,
 }
 
-/// A copy that has not been submitted. It keeps its two buffers, even if they are given back.
+/// A copy that has not finished. It keeps its two buffers, even if they are given back.
 #[derive(Debug)]
-struct QueuedCopy {
+struct UnfinishedCopy {
     source: Arc<Buffer>,
     target: Arc<Buffer>,
     region: vk::BufferCopy,
 }
 
-#[derive(Debug, Default)]
-struct State {
-    buffers: BTreeMap<StorageId, Arc<Buffer>>,
-    copies: Vec<QueuedCopy>,
-}
-
-impl State {
-    fn resolve(&self, handle: &StorageHandle) -> Result<&Arc<Buffer>, SpanError> {
-        match self.buffers.get(&handle.id) {
-            Some(buffer) if handle.fits_in(buffer.size) => Ok(buffer),
-            Some(_) => Err(SpanError::OutOfBounds),
-            None => Err(SpanError::Unknown),
-        }
-    }
-}
-
-/// Device-local buffers for a [`ChunkedManager`](crate::ChunkedManager). Clones share them.
+/// Device-local buffers for a [`ChunkedManager`](crate::ChunkedManager). Clones share them, on
+/// any thread, and each queues and completes its own copies.
 ///
 /// The buffers allow every use of core Vulkan, and have device addresses if the device does.
 ///
@@ -99,11 +84,16 @@ impl State {
 /// its last handle is dropped. The next block may have the same bytes at once, so put a pipeline
 /// barrier before its first use, as [`VulkanDevice::run`] does. The `sync` that a manager is given
 /// must submit all recorded work, and finish any on other queues.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct VulkanStorage {
     device: VulkanDevice,
     memory_type: MemoryType,
-    state: Arc<Mutex<State>>,
+    buffers: Arc<Mutex<BTreeMap<StorageId, Arc<Buffer>>>>,
+    /// The copies that the next completion submits. They are this clone's alone: if another took
+    /// them, this one's completion would not wait for them, nor hear that they had failed.
+    queued: Vec<UnfinishedCopy>,
+    /// The copies of failed completions, which may be running until a wait succeeds.
+    running: Vec<UnfinishedCopy>,
 }
 
 impl VulkanStorage {
@@ -119,13 +109,34 @@ impl VulkanStorage {
         Ok(Self {
             device: device.clone(),
             memory_type: *types.first().ok_or(NO_TYPE)?,
-            state: Arc::default(),
+            buffers: Arc::default(),
+            queued: Vec::new(),
+            running: Vec::new(),
         })
     }
 
     /// The device that the buffers are on.
     pub fn device(&self) -> &VulkanDevice {
         &self.device
+    }
+
+    fn resolve(&self, handle: &StorageHandle) -> Result<Arc<Buffer>, SpanError> {
+        match lock(&self.buffers).get(&handle.id) {
+            Some(buffer) if handle.fits_in(buffer.size) => Ok(Arc::clone(buffer)),
+            Some(_) => Err(SpanError::OutOfBounds),
+            None => Err(SpanError::Unknown),
+        }
+    }
+
+    fn wait_for_running(&mut self) -> Result<(), IoError> {
+        if self.running.is_empty() {
+            return Ok(());
+        }
+        let waited = self.device.fence().and_then(|fence| fence.wait());
+        if !may_still_run(&waited) {
+            self.running.clear();
+        }
+        waited
     }
 
     fn create(&self, size: u64) -> Result<Buffer, IoError> {
@@ -160,8 +171,7 @@ impl ComputeStorage for VulkanStorage {
     }
 
     fn get(&mut self, handle: &StorageHandle) -> VulkanSpan {
-        let state = lock(&self.state);
-        let buffer = (state.resolve(handle)).unwrap_or_else(|error| panic!("{error}"));
+        let buffer = (self.resolve(handle)).unwrap_or_else(|error| panic!("{error}"));
         VulkanSpan {
             range: vk::DescriptorBufferInfo {
                 buffer: buffer.object.buffer,
@@ -187,12 +197,12 @@ impl ComputeStorage for VulkanStorage {
         }
         let size = size.max(1).next_multiple_of(UNIT);
         let (id, buffer) = (StorageId::new(), self.create(size)?);
-        lock(&self.state).buffers.insert(id, Arc::new(buffer));
+        lock(&self.buffers).insert(id, Arc::new(buffer));
         Ok(StorageHandle::new(id, StorageUtilization::Full(size)))
     }
 
     fn dealloc(&mut self, id: StorageId) {
-        lock(&self.state).buffers.remove(&id);
+        lock(&self.buffers).remove(&id);
     }
 
     fn flush(&mut self) {}
@@ -229,10 +239,9 @@ impl ComputeStorage for VulkanStorage {
         source: &StorageHandle,
         target: &StorageHandle,
     ) -> Result<(), IoError> {
-        let mut state = lock(&self.state);
-        let copy = QueuedCopy {
-            source: state.resolve(source)?.clone(),
-            target: state.resolve(target)?.clone(),
+        let copy = UnfinishedCopy {
+            source: self.resolve(source)?,
+            target: self.resolve(target)?,
             region: vk::BufferCopy {
                 src_offset: source.offset(),
                 dst_offset: target.offset(),
@@ -246,19 +255,19 @@ impl ComputeStorage for VulkanStorage {
             return Err(SpanError::Overlapping.into());
         }
         if source.size() > 0 {
-            state.copies.push(copy);
+            self.queued.push(copy);
         }
         Ok(())
     }
 
     fn relocation_complete(&mut self) -> Result<(), IoError> {
-        let copies = mem::take(&mut lock(&self.state).copies);
+        let copies = mem::take(&mut self.queued);
         if copies.is_empty() {
-            return Ok(());
+            return self.wait_for_running();
         }
         let (device, started) = (&self.device, Instant::now());
         // SAFETY: each copy is between two ranges that lie apart and within buffers that it keeps
-        // alive. The host cannot reach their memory.
+        // alive, in `running` if this wait fails. The host cannot reach their memory.
         let finished = unsafe {
             device.run(|commands| {
                 for copy in &copies {
@@ -272,10 +281,33 @@ impl ComputeStorage for VulkanStorage {
             usage.driver_time += started.elapsed();
             usage.copied_bytes += copies.iter().map(|copy| copy.region.size).sum::<u64>();
         }
-        if may_still_run(&finished) && may_still_run(&device.fence().and_then(|it| it.wait())) {
-            mem::forget(copies);
+        if may_still_run(&finished) {
+            self.running.extend(copies);
+        } else {
+            // A fence passes only after all that was submitted before it.
+            self.running.clear();
         }
         finished
+    }
+}
+
+impl Clone for VulkanStorage {
+    fn clone(&self) -> Self {
+        Self {
+            device: self.device.clone(),
+            memory_type: self.memory_type,
+            buffers: Arc::clone(&self.buffers),
+            queued: Vec::new(),
+            running: Vec::new(),
+        }
+    }
+}
+
+impl Drop for VulkanStorage {
+    fn drop(&mut self) {
+        if may_still_run(&self.wait_for_running()) {
+            mem::forget(mem::take(&mut self.running));
+        }
     }
 }
 

@@ -178,3 +178,22 @@ fn a_pinned_span_and_its_clones_keep_the_lease() {
     drop(clone);
     assert_eq!(Arc::strong_count(&guard), 1);
 }
+
+#[test]
+fn a_barrier_and_a_completion_count_only_for_their_own_thread() {
+    let (mut device, source, target) = two_buffers();
+    let mut clone = device.clone();
+    let mut elsewhere = |call: fn(&mut SimDevice) -> Result<(), IoError>| {
+        std::thread::scope(|scope| scope.spawn(|| call(&mut clone)).join().unwrap())
+    };
+    device.relocation_barrier().unwrap();
+    elsewhere(SimDevice::relocation_complete).unwrap();
+    device.fail_call(1);
+    elsewhere(SimDevice::relocation_barrier).unwrap_err();
+    device.relocation_copy(&source, &target).unwrap();
+    device.relocation_complete().unwrap();
+
+    elsewhere(SimDevice::relocation_barrier).unwrap();
+    let outcome = device.relocation_copy(&source, &target);
+    assert_refused(outcome, &device, Violation::CopyBeforeBarrier);
+}

@@ -2,6 +2,7 @@
 
 use alloc::collections::BTreeMap;
 use core::ops::Range;
+use std::thread;
 
 use rangemap::RangeSet;
 
@@ -14,8 +15,6 @@ use crate::storage::{IoError, StorageHandle, StorageId, StorageUtilization};
 /// The copies that may still be running. A buffer has no aliases, so addresses can name them.
 #[derive(Debug, Default)]
 pub(super) struct Copies {
-    /// Whether a barrier has succeeded, with no completion since.
-    allowed: bool,
     sources: RangeSet<u64>,
     targets: RangeSet<u64>,
     /// The pages at either end of a copy, each with the address that the copy goes through.
@@ -77,13 +76,13 @@ impl State {
     pub(super) fn barrier(&mut self) -> Result<(), IoError> {
         self.complete()?;
         self.streams.finish_all();
-        self.copies.allowed = true;
+        self.past_barrier.insert(thread::current().id());
         self.usage.barriers += 1;
         Ok(())
     }
 
     pub(super) fn complete(&mut self) -> Result<(), IoError> {
-        self.copies.allowed = false;
+        self.past_barrier.remove(&thread::current().id());
         self.begin_call()?;
         self.copies = Copies::default();
         self.charge(costs::SYNCHRONIZE);
@@ -101,7 +100,7 @@ impl State {
         for value in [source.offset(), target.offset(), size] {
             Violation::unless_multiple(value, ALIGNMENT)?;
         }
-        if !self.copies.allowed {
+        if !self.past_barrier.contains(&thread::current().id()) {
             return Err(Violation::CopyBeforeBarrier);
         }
         if size > 0 {

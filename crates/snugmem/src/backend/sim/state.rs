@@ -5,6 +5,8 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ops::Range;
 use core::time::Duration;
+use std::collections::HashSet;
+use std::thread::ThreadId;
 
 use super::Violation;
 use super::addresses::Addresses;
@@ -32,6 +34,9 @@ pub(super) struct State {
     pub(super) memory: Memory,
     pub(super) streams: Streams,
     pub(super) copies: Copies,
+    /// The threads that may queue copies: each has had a barrier succeed, and no completion since.
+    /// A pool relocates within one call, so this keeps apart the pools that share the device.
+    pub(super) past_barrier: HashSet<ThreadId>,
     /// The sizes of the buffers that were given back, and are held until the next flush.
     pub(super) unflushed: Vec<u64>,
     /// The size of each reserved range, by its first address.

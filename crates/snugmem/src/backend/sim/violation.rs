@@ -35,7 +35,7 @@ pub enum Violation {
     /// A fence or work on a stream that no longer exists.
     #[error("stream {} has been destroyed", stream.id())]
     DestroyedStream { stream: Stream },
-    /// A copy with no successful barrier since the last completion.
+    /// A copy with no successful barrier since the last completion, both on the copy's thread.
     #[error("a copy was queued before the barrier")]
     CopyBeforeBarrier,
     /// A copy whose ends overlap, differ in size, or are not of the kind that the call copies.

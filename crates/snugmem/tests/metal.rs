@@ -106,6 +106,12 @@ fn check_both_contracts<K: MemoryKind>(device: &MetalDevice) {
         |span| blits.read_at(span.buffer(), span.offset(), span.size() as usize),
     )
     .unwrap();
+    conformance::check_clones(
+        || MetalStorage::<K>::new(device),
+        |span, bytes| blits.write_at(span.buffer(), span.offset(), bytes),
+        |span| blits.read_at(span.buffer(), span.offset(), span.size() as usize),
+    )
+    .unwrap();
     conformance::check_resource(|| MetalMemoryResource::<K>::new(device), &blits).unwrap();
 }
 

@@ -45,6 +45,15 @@ fn the_storage_conforms() {
 }
 
 #[test]
+fn clones_of_the_storage_conform() {
+    on_gpu(|storage| {
+        let fill = |range: &WgpuResource, bytes: &[u8]| write(&storage, range, bytes);
+        conformance::check_clones(|| storage.clone(), fill, |range| range.read().unwrap()).unwrap();
+        assert_eq!(storage.usage().held_bytes, 0);
+    });
+}
+
+#[test]
 fn a_copy_within_a_buffer_borrows_one_mebibyte_however_large_it_is() {
     on_gpu(|mut storage| {
         let size = 17 * MIB + 256;

@@ -42,6 +42,9 @@ pub enum Rule {
     Exhaustion,
     /// Everything that was allocated could be freed.
     NoLeak,
+    /// Clones of a storage work on many threads at once. A completion waits for its own clone's
+    /// copies, and no call on another clone, nor its drop, loses a copy or changes a block.
+    Clones,
 }
 
 impl Rule {

@@ -12,6 +12,8 @@
 //! ```
 
 mod buffers;
+#[cfg(feature = "std")]
+mod clones;
 mod failure;
 mod fences;
 mod managed;
@@ -26,11 +28,13 @@ use alloc::vec::Vec;
 use self::probe::Probe;
 use crate::storage::ComputeStorage;
 
+#[cfg(feature = "std")]
+pub use clones::check_clones;
 pub use failure::{Failure, Rule};
 #[cfg(feature = "std")]
 pub use resource::{Contents, HostContents, check_resource};
 
-/// Checks each [`Rule`] in turn, and ends with a short run of a memory manager on `storage`.
+/// Checks each [`Rule`] for one storage in turn, and ends with a short run of a memory manager.
 ///
 /// `write` fills a resource with the given bytes. It may only queue that work on the default
 /// stream, and the check is stricter if it does. `read` waits for the earlier writes, and returns
@@ -48,7 +52,7 @@ pub fn check<S: ComputeStorage>(
     mut write: impl FnMut(&S::Resource, &[u8]),
     mut read: impl FnMut(&S::Resource) -> Vec<u8>,
 ) -> Result<(), Failure> {
-    let probe = &mut Probe::new(&mut write, &mut read);
+    let probe = &mut Probe::new(&mut write, &mut read, 0);
     let device = &mut storage;
 
     Rule::Properties.judge(buffers::properties(device))?;

@@ -43,14 +43,16 @@ pub(super) struct Probe<'a, R> {
 }
 
 impl<'a, R> Probe<'a, R> {
+    /// Probes with different `series` never write the same pattern.
     pub fn new(
         write: &'a mut dyn FnMut(&R, &[u8]),
         read: &'a mut dyn FnMut(&R) -> Vec<u8>,
+        series: u32,
     ) -> Self {
         Self {
             write,
             read,
-            patterns: 0,
+            patterns: u64::from(series) << 32,
         }
     }
 

@@ -1,15 +1,14 @@
 //! The built-in storages keep the contract.
 
-use snugmem::{BytesStorage, conformance};
+use snugmem::{BytesResource, BytesStorage, conformance};
 
 #[test]
 fn bytes_storage() {
-    conformance::check(
-        BytesStorage::new(),
-        |resource, bytes| resource.write().copy_from_slice(bytes),
-        |resource| resource.read().to_vec(),
-    )
-    .unwrap();
+    let write = |resource: &BytesResource, bytes: &[u8]| resource.write().copy_from_slice(bytes);
+    let read = |resource: &BytesResource| resource.read().to_vec();
+    conformance::check(BytesStorage::new(), write, read).unwrap();
+    #[cfg(feature = "std")]
+    conformance::check_clones(BytesStorage::new, write, read).unwrap();
 }
 
 #[test]
@@ -20,18 +19,18 @@ fn host_device() {
     use snugmem::DeviceSpan;
 
     let start = |span: &DeviceSpan| ptr::with_exposed_provenance_mut::<u8>(span.address() as usize);
-    let device = snugmem::host::HostDevice::new().unwrap();
-    conformance::check(
-        device.clone(),
-        |span, bytes| {
-            assert_eq!(span.size(), bytes.len() as u64);
-            // SAFETY: the span lies in a mapped buffer, which nothing else is using.
-            unsafe { start(span).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-        },
+    let write = |span: &DeviceSpan, bytes: &[u8]| {
+        assert_eq!(span.size(), bytes.len() as u64);
         // SAFETY: the span lies in a mapped buffer, which nothing else is using.
-        |span| unsafe { slice::from_raw_parts(start(span), span.size() as usize) }.to_vec(),
-    )
-    .unwrap();
+        unsafe { start(span).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    };
+    let read = |span: &DeviceSpan| {
+        // SAFETY: the span lies in a mapped buffer, which nothing else is using.
+        unsafe { slice::from_raw_parts(start(span), span.size() as usize) }.to_vec()
+    };
+    let device = snugmem::host::HostDevice::new().unwrap();
+    conformance::check(device.clone(), write, read).unwrap();
+    conformance::check_clones(|| device.clone(), write, read).unwrap();
     assert_eq!(device.usage().held_bytes, 0);
 }
 
@@ -73,5 +72,42 @@ fn sim_device() {
     assert!(violations.len() < 1024);
     violations.retain(|violation| !matches!(violation, Violation::WrongTag { .. }));
     assert_eq!(violations, []);
+    assert_eq!((device.usage().held_bytes, device.fences()), (0, 0));
+}
+
+/// As above, but the tag comes from the answer to one wrong guess, which fills the device's list of
+/// violations. Any other shows as a failed call, or as a buffer that is still held.
+#[test]
+#[cfg(feature = "sim")]
+fn clones_of_a_sim_device() {
+    use std::sync::Mutex;
+
+    use snugmem::Stream;
+    use snugmem::sim::{SimDevice, Violation};
+
+    let device = SimDevice::new(256 << 20);
+    let written = Mutex::new(Vec::<Vec<u8>>::new());
+    conformance::check_clones(
+        || device.clone(),
+        |span, bytes| {
+            let mut written = written.lock().unwrap();
+            device.hold(Stream::DEFAULT);
+            let tag = written.len() as u64;
+            device.write(Stream::DEFAULT, span, tag).unwrap();
+            written.push(bytes.to_vec());
+        },
+        |span| {
+            let tag = match device.read(Stream::DEFAULT, span, u64::MAX) {
+                Err(Violation::WrongTag {
+                    found: Some(tag), ..
+                }) => tag,
+                other => panic!("a read of no block's tag gave {other:?}"),
+            };
+            device.read(Stream::DEFAULT, span, tag).unwrap();
+            device.finish(Stream::DEFAULT);
+            written.lock().unwrap()[tag as usize].clone()
+        },
+    )
+    .unwrap();
     assert_eq!((device.usage().held_bytes, device.fences()), (0, 0));
 }

@@ -23,6 +23,24 @@ fn the_storage_conforms() {
     });
 }
 
+#[test]
+fn clones_of_the_storage_conform() {
+    on_gpu(|device| {
+        let (runtime, storage) = (
+            Runtime::new(device).unwrap(),
+            VulkanStorage::new(device).unwrap(),
+        );
+        conformance::check_clones(
+            || storage.clone(),
+            // SAFETY: the check gives only live ranges, and each to one thread at a time.
+            |span, bytes| unsafe { runtime.upload(bytes, span.descriptor()) }.unwrap(),
+            // SAFETY: as above.
+            |span| unsafe { runtime.download(span.descriptor()) }.unwrap(),
+        )
+        .unwrap();
+    });
+}
+
 /// Reaches an allocation by binding a buffer to it.
 struct ThroughBuffer<'a>(&'a VulkanDevice, Runtime);
 

@@ -38,7 +38,11 @@ struct Arguments {
     #[arg(default_value = REPOSITORY_TRACES)]
     paths: Vec<PathBuf>,
     /// The tables to print
-    #[arg(long, value_delimiter = ',', default_value = "peers,memory,scale")]
+    #[arg(
+        long,
+        value_delimiter = ',',
+        default_value = "peers,memory,scale,threads"
+    )]
     tables: Vec<Table>,
 }
 
@@ -48,8 +52,10 @@ enum Table {
     Peers,
     /// Modelled driver time, and held memory as requests are scaled
     Memory,
-    /// Many blocks, many streams and two threads
+    /// Many blocks and many streams
     Scale,
+    /// Two threads, on one GPU and on two
+    Threads,
     /// Beside gpu-allocator, on a Vulkan device
     #[cfg(feature = "vulkan")]
     Vulkan,
@@ -81,6 +87,7 @@ fn run(arguments: &Arguments) -> Result<()> {
             }
             Table::Memory => memory::print_table(&traces)?,
             Table::Scale => scale::print_table(&traces)?,
+            Table::Threads => scale::print_threads(&traces)?,
             #[cfg(feature = "vulkan")]
             Table::Vulkan => {
                 println!("Device: {}\n", peers::vulkan::open()?);

@@ -4,9 +4,11 @@ use std::sync::{Arc, Barrier};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use snugmem_fake_driver::Fake;
 use snugmem_trace::Trace;
 
-use crate::peers::PoolOnSim;
+use crate::meter::CAPACITY;
+use crate::peers::{PoolOnSim, RuntimeOnFake};
 use crate::replay::{Allocator, Script, warm_time};
 use crate::traces::rewritten;
 use crate::{Result, table};
@@ -37,8 +39,33 @@ pub fn print_table(traces: &[Trace]) -> Result<()> {
             many,
         );
     }
-    let (one, two) = (in_threads(traces, 1)?, in_threads(traces, 2)?);
-    row("One thread and two, over the events of both", one, two);
+    Ok(())
+}
+
+pub fn print_threads(traces: &[Trace]) -> Result<()> {
+    println!(
+        "| Two threads | One thread, ns an event | Two, over the events of both | Work done |"
+    );
+    println!("|---|--:|--:|--:|");
+    let row = |name: &str, one: f64, two: f64| {
+        println!("| {name} | {one:.0} | {two:.0} | {:.2} |", one / two);
+    };
+    row(
+        "On two streams of a pool",
+        in_threads(traces, 1)?,
+        in_threads(traces, 2)?,
+    );
+    let one = on_gpus(traces, &[0])?;
+    row(
+        "On two streams, through the runtime",
+        one,
+        on_gpus(traces, &[0, 0])?,
+    );
+    row(
+        "On two GPUs, through the runtime",
+        one,
+        on_gpus(traces, &[0, 1])?,
+    );
     Ok(())
 }
 
@@ -120,27 +147,43 @@ fn in_turns(traces: &[Trace], streams: usize, turn: usize) -> Result<f64> {
     })
 }
 
-/// Each thread replays the trace on streams of its own.
+/// Each thread replays the trace on streams of its own, in one pool.
 fn in_threads(traces: &[Trace], threads: usize) -> Result<f64> {
     mean_over(traces, |trace| {
-        let (pool, start) = (new_pool()?, Barrier::new(threads));
-        let script = Script::new(trace);
-        let passes = EVENTS_IN_ROUND.div_ceil(script.events);
-        let replay = |thread: usize| {
-            let mut pool = pool.with_streams_from((thread * trace.streams().len()) as u64);
-            start.wait();
-            (0..passes).all(|_| script.play(&mut pool).is_ok())
-        };
-        let mut best = Duration::MAX;
-        for _ in 0..ROUNDS {
-            let began = Instant::now();
-            let has_finished = thread::scope(|scope| {
-                let running = Vec::from_iter((0..threads).map(|n| scope.spawn(move || replay(n))));
-                running.into_iter().all(|it| it.join().unwrap_or(false))
-            });
-            best = best.min(began.elapsed());
-            has_finished.then_some(()).ok_or("a thread failed")?;
-        }
-        Ok(best.as_nanos() as f64 / (threads * passes * script.events) as f64)
+        let pool = new_pool()?;
+        let own_streams = |thread| pool.with_streams_from((thread * trace.streams().len()) as u64);
+        side_by_side(trace, (0..threads).map(own_streams).collect())
     })
+}
+
+/// Each thread replays the trace through the runtime, on the GPU that `gpus` has for it.
+fn on_gpus(traces: &[Trace], gpus: &[usize]) -> Result<f64> {
+    mean_over(traces, |trace| {
+        let fake = Fake::start(&[CAPACITY; 2]);
+        let process = RuntimeOnFake::new(&Arc::default(), 0)?;
+        let on_gpu = |&gpu| process.on_gpu(&fake, gpu, trace.streams().len());
+        side_by_side(trace, gpus.iter().map(on_gpu).collect())
+    })
+}
+
+/// Nanoseconds an event, with a thread for each allocator.
+fn side_by_side(trace: &Trace, mut allocators: Vec<impl Allocator + Send>) -> Result<f64> {
+    let (script, start) = (Script::new(trace), Barrier::new(allocators.len()));
+    let passes = EVENTS_IN_ROUND.div_ceil(script.events);
+    let replay = |allocator: &mut _| {
+        start.wait();
+        (0..passes).all(|_| script.play(allocator).is_ok())
+    };
+    let mut best = Duration::MAX;
+    for _ in 0..ROUNDS {
+        let began = Instant::now();
+        let has_finished = thread::scope(|scope| {
+            let running =
+                Vec::from_iter(allocators.iter_mut().map(|it| scope.spawn(|| replay(it))));
+            running.into_iter().all(|it| it.join().unwrap_or(false))
+        });
+        best = best.min(began.elapsed());
+        has_finished.then_some(()).ok_or("a thread failed")?;
+    }
+    Ok(best.as_nanos() as f64 / (allocators.len() * passes * script.events) as f64)
 }

@@ -1,5 +1,6 @@
 """A bare Python with snugmem in it, to which a test adds stand-ins for PyTorch, CuPy and CUDA."""
 
+import json
 import os
 import shlex
 import shutil
@@ -115,9 +116,12 @@ class Machine:
 @pytest.fixture(scope="session")
 def fake_libraries(tmp_path_factory):
     folder = tmp_path_factory.mktemp("libraries")
-    for name in ("libcuda", "shim"):
-        source, library = FAKES / f"{name}.cpp", folder / f"{name}.so"
-        subprocess.run(["c++", "-shared", "-fPIC", source, "-o", library], check=True)
+    shim = ["c++", "-shared", "-fPIC", FAKES / "shim.cpp", "-o", folder / "shim.so"]
+    subprocess.run(shim, check=True)
+    cargo = ["cargo", "build", "--locked", "-p", "snugmem-fake-driver", "--message-format=json"]
+    report = subprocess.run(cargo, cwd=FAKES.parents[2], check=True, stdout=subprocess.PIPE).stdout
+    files = (file for line in report.splitlines() for file in json.loads(line).get("filenames", []))
+    shutil.copy(next(f for f in files if f.endswith("fake_driver.so")), folder / "libcuda.so.1")
     return folder
 
 

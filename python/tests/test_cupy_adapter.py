@@ -55,47 +55,92 @@ def test_out_of_memory_is_cupys_own_error_and_collects_first(check):
     """)
 
 
-def test_a_stream_lives_while_it_has_arrays_and_idle_ones_are_let_go(check):
+def test_memory_stays_with_its_stream_while_another_may_read_it(check):
     check("""
-        def allocate_on_new_stream():
+        maker, reader, third = cupy.Stream(), cupy.Stream(), cupy.Stream()
+        cupy.stream = maker
+        array = cupy.alloc(600 * MIB)
+        cupy.call("fakeSetBusy", reader.ptr, 1)
+        assert cupy.call("fakeLaunch", reader.ptr, array.mem.ptr, 600 * MIB, 1, 1) == 0
+        del array
+        cupy.stream = third
+        array = cupy.alloc(600 * MIB)
+        assert cupy.call("fakeLaunch", third.ptr, array.mem.ptr, 600 * MIB, 2, 1) == 0
+        assert cupy.call("fakeCheck") == 0
+    """)
+
+
+def test_a_stream_may_die_before_its_arrays(check):
+    check("""
+        arrays = []
+        for _ in range(200):
             cupy.stream = cupy.Stream()
-            return weakref.ref(cupy.stream), cupy.alloc(MIB)
-
-        busy, array = allocate_on_new_stream()
-        idle = [allocate_on_new_stream()[0] for _ in range(200)]
-        assert sum(stream() is not None for stream in idle) <= 32
-        assert busy() is not None
-        del array
-        assert busy() is None
-        assert snugmem.stats().live_bytes == 0
-    """)
-
-
-@pytest.mark.parametrize("stream", ["cupy.Stream.from_external(cupy.Stream())", "cupy.Stream(2)"])
-def test_external_and_per_thread_streams_are_only_borrowed(check, stream):
-    check(f"""
-        cupy.stream = {stream}
-        borrowed, array = weakref.ref(cupy.stream), cupy.alloc(MIB)
+            arrays.append(cupy.alloc(MIB))
+        last = weakref.ref(cupy.stream)
         cupy.stream = None
-        assert borrowed() is None
-        del array
+        assert last() is None
+        del arrays
         assert snugmem.stats().live_bytes == 0
+        cupy.get_default_memory_pool().free_all_blocks()
+        assert (snugmem.stats().held_bytes, cupy.call("fakeCheck")) == (0, 0)
     """)
 
 
-def test_a_graph_keeps_what_it_captured_until_a_wait_after_its_drop(check):
+def test_a_graph_keeps_what_it_captured_until_its_drop(check):
     check("""
         cupy.stream = cupy.Stream()
         cupy.stream.begin_capture()
         cupy.alloc(700 * MIB)
         graph = cupy.stream.end_capture()
+        assert snugmem.stats().live_bytes == 700 * MIB
+        del graph
+        assert snugmem.stats().live_bytes == 0
+    """)
+
+
+@pytest.mark.parametrize(
+    "begin, end",
+    [
+        ("side.begin_capture()", "side.end_capture()"),
+        ("cupy.runtime.streamBeginCapture(side.ptr)", "cupy.runtime.streamEndCapture(side.ptr)"),
+    ],
+)
+def test_giving_memory_back_breaks_no_capture(check, begin, end):
+    check(f"""
+        side = cupy.Stream()
+        kept = cupy.alloc(MIB)
+        cupy.alloc(64 * MIB)
+        {begin}
+        cupy.get_default_memory_pool().free_all_blocks()
         try:
-            cupy.alloc(700 * MIB)
-        except cupy.OutOfMemoryError:
-            del graph
-        assert (snugmem.stats().live_bytes, cupy.waits) == (700 * MIB, [])
-        cupy.alloc(700 * MIB)
-        assert (snugmem.stats().live_bytes, cupy.waits) == (0, [0])
+            snugmem.sleep()
+        except RuntimeError as error:
+            assert "capture" in str(error)
+        else:
+            raise SystemExit("it slept")
+        {end}
+        snugmem.sleep()
+    """)
+
+
+def test_a_capture_ends_with_its_stream(check):
+    check("""
+        cupy.alloc(MIB)
+        cupy.Stream().begin_capture()
+        snugmem.sleep()
+    """)
+
+
+def test_the_default_pool_counts_and_gives_back(check):
+    check("""
+        pool = cupy.get_default_memory_pool()
+        assert isinstance(pool, cupy.cuda.MemoryPool) and cupy.alloc == pool.malloc
+        kept = cupy.alloc(1000)
+        cupy.alloc(64 * MIB)
+        assert pool.used_bytes() == 1024 and pool.free_bytes() >= 64 * MIB
+        del kept
+        pool.free_all_blocks()
+        assert pool.total_bytes() == snugmem.stats().held_bytes == 0
     """)
 
 
@@ -120,6 +165,7 @@ def test_the_c_abi_of_the_module_reaches_the_same_allocator(check):
     check("""
         import ctypes
         cupy.alloc(8 * MIB)
-        assert ctypes.CDLL(snugmem._native.__file__).snugmem_framework_empty_cache() == 0
+        no_pool = (ctypes.c_uint64(0), ctypes.c_uint64(0))
+        assert ctypes.CDLL(snugmem._native.__file__).snugmem_runtime_empty_cache(*no_pool) == 0
         assert snugmem.stats().held_bytes == 0
     """)

@@ -1,6 +1,7 @@
 """The real shim against the real libc10 of each PyTorch that the release wheel was built for."""
 
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,6 +12,9 @@ from snugmem._shim.compiler import READY_BUILT
 
 DOWNLOADS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "snugmem", "torch")
 RELEASES = sorted(shim.stem.removeprefix("torch-") for shim in READY_BUILT.glob("*.so"))
+
+HERE = Path(__file__).parent
+CHECKS = (HERE / "shim_checks.cpp").read_text()
 
 # What `import torch` does that matters to the shim.
 TORCH = """
@@ -59,3 +63,19 @@ def test_another_version_is_compiled_on_first_use(machine, release):
     version = machine.site / "torch/version.py"
     version.write_text(version.read_text().replace(release, f"{release}a0"))
     assert machine.job(JOB, CXX="").stdout.startswith(str(machine.home))
+
+
+def test_the_shim_does_what_pytorch_asks(machine, release, fake_libraries):
+    site, minor = DOWNLOADS / release, int(release.split(".")[1])
+    common = ["c++", "-std=c++20", "-shared", "-fPIC", f"-L{fake_libraries}", "-l:libcuda.so.1"]
+    common += [f"-isystem{site}/torch/include", f"-isystem{next(site.glob('nvidia/*/include'))}"]
+    for source in (HERE / "fakes/cudart.cpp", HERE / "shim_checks.cpp"):
+        library = machine.folder / f"{source.stem}.so"
+        linked = [f"-L{site}/torch/lib", "-lc10", "-lc10_cuda"] * (source.stem != "cudart")
+        command = [common[0], source, *common[1:], f"-DTORCH_MINOR={minor}", *linked, "-o", library]
+        subprocess.run(command, check=True)
+    names = re.findall(r"^CHECK_THAT\((\w+)\)", CHECKS, re.MULTILINE)
+    newest_only = re.findall(r"CHECK_THAT\((\w+)\)", CHECKS.rpartition("#if")[2])
+    for name in (name for name in names if minor >= 16 or name not in newest_only):
+        job = f"import ctypes, torch; ctypes.CDLL('./shim_checks.so').check_{name}()"
+        machine.job(job, "--limit", "800MiB", LD_PRELOAD=str(machine.folder / "cudart.so"))

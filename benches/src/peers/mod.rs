@@ -4,11 +4,13 @@
 #[cfg(feature = "cubecl")]
 mod cubecl;
 mod offsets;
+mod runtime;
 mod sim;
 mod snugmem;
 #[cfg(feature = "vulkan")]
 pub mod vulkan;
 
+pub use runtime::RuntimeOnFake;
 pub use sim::PoolOnSim;
 use snugmem_trace::Trace;
 

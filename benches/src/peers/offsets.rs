@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::Result;
 use crate::meter::{ALIGNMENT, Meter};
-use crate::placement::{Lane, Mark, Placement, IntervalId};
+use crate::placement::{IntervalId, Lane, Mark, Placement};
 use crate::replay::Allocator;
 
 /// Counts the part of a range that has ever been used.

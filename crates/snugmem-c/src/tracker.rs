@@ -34,7 +34,7 @@ unsafe impl Growable for TrackerUsage {
     const FIRST_SIZE: usize = offset_of!(Self, deallocations) + 8;
 }
 
-fn books(resource: &Resource) -> Outcome<&TrackedMemoryResource<AnyMemoryResource>> {
+fn tracked(resource: &Resource) -> Outcome<&TrackedMemoryResource<AnyMemoryResource>> {
     match &resource.0.role {
         Role::Tracker(tracker) => Ok(tracker),
         _ => Err(Failure::bad_argument("the resource is not a tracker")),
@@ -66,7 +66,7 @@ pub unsafe extern "C" fn snugmem_tracker_get_usage(
     // SAFETY: the crate's contract.
     unsafe {
         fill(usage, || {
-            let usage = books(borrow(tracker, "tracker")?)?.usage();
+            let usage = tracked(borrow(tracker, "tracker")?)?.usage();
             Ok(TrackerUsage {
                 current_bytes: usage.current_bytes,
                 peak_bytes: usage.peak_bytes,
@@ -92,7 +92,7 @@ pub unsafe extern "C" fn snugmem_tracker_get_leaks(
     // SAFETY: the crate's contract, by which `leaks` has `capacity` elements.
     unsafe {
         answer(count, 0, || {
-            let all = books(borrow(tracker, "tracker")?)?.leaks();
+            let all = tracked(borrow(tracker, "tracker")?)?.leaks();
             if capacity > 0 {
                 let out = Versioned::new(leaks, "leaks")?;
                 for (index, it) in all.iter().take(capacity).enumerate() {

@@ -71,6 +71,9 @@ impl Machine {
     }
 
     pub fn destroy_stream(&mut self, handle: u64) -> u64 {
+        if self.streams.by_handle[&handle].capture.is_some() {
+            _ = self.end_capture(handle);
+        }
         let stream = self.streams.by_handle.remove(&handle).expect("it exists");
         let ghost = GHOST + stream.id;
         self.streams.by_handle.insert(ghost, stream);

@@ -185,9 +185,10 @@ pub unsafe extern "C" fn snugmem_runtime_allocate_at(
     order: &Order,
     receipt: &mut Receipt,
 ) -> Status {
-    // SAFETY: the module's contract.
     call(|| {
-        unsafe { runtime().gpu(order.device)?.allocate_at(address, order) }.map(|it| *receipt = it)
+        let gpu = runtime().gpu(order.device)?;
+        // SAFETY: the module's contract.
+        unsafe { gpu.allocate_at(address, order) }.map(|it| *receipt = it)
     })
 }
 

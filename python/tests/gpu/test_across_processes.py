@@ -26,9 +26,10 @@ def losses_by_rank(child: Child, backend: str) -> dict[int, Any]:
 
 @pytest.mark.slow
 @pytest.mark.snugmem_only
-def test_ddp_and_fsdp_give_the_same_losses_as_without(launcher: Launcher) -> None:
-    plain = torchrun(launcher, script("two_ranks"))
-    snug = torchrun(launcher, *RUN, script("two_ranks"))
+@pytest.mark.parametrize("job", ["two_ranks", "slow_optimizer"])
+def test_ddp_and_fsdp_give_the_same_losses_as_without(launcher: Launcher, job: str) -> None:
+    plain = torchrun(launcher, script(job))
+    snug = torchrun(launcher, *RUN, script(job))
     expected = losses_by_rank(plain, "native")
     assert expected[0] != expected[1]
     assert losses_by_rank(snug, "snugmem") == expected
@@ -45,6 +46,13 @@ def test_tensors_are_shared_with_a_spawned_process(launcher: Launcher) -> None:
         "parent received": [[7]],
         "bystanders": [[255]] * 3,
     }
+
+
+@pytest.mark.slow
+@pytest.mark.snugmem_only
+def test_a_tensor_arrives_from_a_process_without_snugmem(launcher: Launcher) -> None:
+    report = launcher.python(script("send_to_snugmem")).report()
+    assert report == {"sender": "native", "receiver": ["snugmem", 2000]}
 
 
 @pytest.mark.slow

@@ -143,3 +143,21 @@ def test_a_captured_training_step_matches_an_eager_one() -> None:
         losses.append(loss.item())
         assert bystanders.are_intact()
     assert losses == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.snugmem_only
+def test_a_capture_reuses_what_it_shared_with_a_stream_that_it_has_joined() -> None:
+    source, side, graph = filled(LARGE, 1), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    before = torch.cuda.memory_reserved()
+    with torch.cuda.graph(graph):
+        for _ in range(20):
+            shared = source + 1
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                source.copy_(shared)
+            shared.record_stream(side)
+            del shared
+            torch.cuda.current_stream().wait_stream(side)
+    assert torch.cuda.memory_reserved() < before + 4 * LARGE
+    graph.replay()
+    assert holds(source, 21)

@@ -53,6 +53,28 @@ def test_a_block_freed_on_a_busy_stream_is_kept_from_others(size: int) -> None:
 
 
 @pytest.mark.parametrize("size", SIZES)
+def test_a_block_stays_with_its_stream_while_another_reads_it_unannounced(size: int) -> None:
+    maker, reader, third = (torch.cuda.Stream() for _ in range(3))
+    for value in ROUNDS:
+        torch.cuda.empty_cache()
+        with torch.cuda.stream(maker):
+            source = filled(size, value)
+        copy = torch.empty_like(source)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(reader):
+            stall()
+            copy.copy_(source)
+        del source
+        with torch.cuda.stream(third):
+            bystanders = Bystanders(size)
+        maker.wait_stream(reader)
+        torch.cuda.synchronize()
+        assert holds(copy, value)
+        assert bystanders.are_intact()
+        del copy, bystanders
+
+
+@pytest.mark.parametrize("size", SIZES)
 def test_record_stream_delays_reuse(size: int) -> None:
     sides = [torch.cuda.Stream(), torch.cuda.Stream(priority=-1)]
     for value in ROUNDS:

@@ -177,3 +177,40 @@ fn another_process_gets_a_pools_addresses_back() {
         .unwrap();
     assert!(restore().unwrap_err().to_string().contains("are taken"));
 }
+
+#[test]
+fn a_dropped_pools_addresses_come_back_in_the_same_process() {
+    let process = with_pool();
+    let address = process.in_pool(LEGACY, 30 * MIB);
+    let saved = segments(&process)[0].0;
+    process.free(address);
+    let [first, second] = [2, 3].map(|second| PoolId { first: 0, second });
+    let request = |pool| Order {
+        pool,
+        ..order(LEGACY, 30 * MIB)
+    };
+    // The second has an arena already, so it does not inherit the dropped pool's.
+    process.first().retain_pool(first);
+    process.first().retain_pool(second);
+    // SAFETY: that stream always lives.
+    unsafe { process.runtime.allocate(&request(second), || ()) }.unwrap();
+    let space = saved.space_address..saved.space_address + saved.space_bytes;
+    let mapped = saved.address..saved.address + saved.bytes;
+    let restore = |pool| {
+        let segments = std::slice::from_ref(&mapped);
+        (process.first()).restore_space(&request(pool), space.clone(), false, segments)
+    };
+    assert!(
+        restore(first)
+            .unwrap_err()
+            .to_string()
+            .contains("are taken")
+    );
+
+    process.first().release_pool(POOL).unwrap();
+    process.empty_cache().unwrap();
+    restore(second).unwrap();
+    // SAFETY: as above.
+    unsafe { process.first().allocate_at(address, &request(second)) }.unwrap();
+    process.fake.write(0, address, 30 * MIB, 1).unwrap();
+}

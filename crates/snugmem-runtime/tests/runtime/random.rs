@@ -193,8 +193,8 @@ fn a_program_that_is_right_on_pytorchs_allocator_is_right_on_ours() {
         }
         let Program { process, live, .. } = &program;
         process.fake.fail_call(0, 0);
-        if program.capturing.is_some() {
-            assert_eq!(process.fake.end_capture(program.capturing.unwrap()), Ok(()));
+        if let Some(stream) = program.capturing {
+            assert_eq!(process.fake.end_capture(stream), Ok(()));
             process.first().end_capture();
         }
         for live in live {

@@ -121,7 +121,7 @@ struct Account {
 }
 
 impl Account {
-    /// Books an allocation in `step`, or with no step, a free.
+    /// Counts an allocation in `step`, or with no step, a free.
     fn book(&mut self, block: usize, step: Option<usize>, bytes: u64) {
         for (floor, amount) in [(&mut self.bytes, bytes), (&mut self.blocks, 1)] {
             match step {

@@ -236,9 +236,9 @@ fn pages_of_many_sizes_lie_side_by_side_and_are_shared_one_by_one() {
         let page = device.create_page(size).unwrap();
         device.map(&mut ours, offset, &page).unwrap();
         let start = ours.address() + offset;
-        let found = device.page_at(start + size - 1).unwrap();
-        assert_eq!((found.address(), found.size()), (start, size));
-        assert!(device.page_at(start + size).is_none());
+        let found = device.pages_under(start + size - 1, 1).unwrap();
+        assert_eq!((found[0].address, found[0].size), (start, size));
+        assert!(device.pages_under(start + size, 1).is_none());
 
         let descriptor = device.export_page(start).unwrap();
         assert!(device.import_page(descriptor.as_fd(), 0).is_err());
@@ -254,7 +254,7 @@ fn pages_of_many_sizes_lie_side_by_side_and_are_shared_one_by_one() {
     assert_eq!(gpu.verdict(), None);
 
     device.unmap(&mut ours, granule, sizes[0]).unwrap();
-    assert!(device.page_at(first).is_none());
+    assert!(device.pages_under(first, 1).is_none());
     drop(ours);
-    assert!(device.page_at(first + sizes[0]).is_none());
+    assert!(device.pages_under(first + sizes[0], 1).is_none());
 }

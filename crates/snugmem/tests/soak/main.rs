@@ -35,7 +35,7 @@ const GAUGES: [&str; 6] = [
     "fences",
 ];
 
-/// The heap has the device's books as well as the pool's.
+/// The heap has the device's records as well as the pool's.
 fn read_gauges(device: &SimDevice, heap_at_start: i64) -> [u64; GAUGES.len()] {
     [
         (heap::usage().bytes - heap_at_start) as u64,

@@ -5,22 +5,22 @@
 use core::fmt;
 use core::sync::atomic::Ordering;
 
-use super::inbox::{Inbox, Shared};
+use super::inbox::{Counted, Inbox};
 use super::sync::{AtomicBool, AtomicUsize};
 use super::{MemoryBinding, MemoryHandle};
 use crate::pool::{BlockId, Error};
 use crate::storage::ManagedMemoryBinding;
 
 /// An owner of a block in a [`Manager`](super::Manager). It stays valid when the block moves.
-pub struct Handle(Shared<Token, Abandoned>);
+pub struct Handle(Counted<Token, Abandoned>);
 
 /// Keeps a block of a [`Manager`](super::Manager) live for a queued kernel.
 #[derive(Clone)]
-pub struct Binding(Shared<Token, Abandoned>);
+pub struct Binding(Counted<Token, Abandoned>);
 
 /// Fields drop in order, so the end of a lease always arrives before the free of its block.
 struct Lease {
-    _end: Shared<Token, Abandoned>,
+    _end: Counted<Token, Abandoned>,
     _block: Binding,
 }
 

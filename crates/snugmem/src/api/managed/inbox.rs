@@ -1,4 +1,4 @@
-//! Shared values that come back to their maker, without a lock, when the last owner drops them.
+//! Reference-counted values that come back to their maker, without a lock, when the last owner drops them.
 //!
 //! ```text
 //!          share               last drop             next               next
@@ -17,7 +17,7 @@ use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use super::sync::{Arc, AtomicPtr, AtomicUsize, Watched};
 
-/// Makes [`Shared`] values, and gets them back. It keeps their records for the next ones.
+/// Makes [`Counted`] values, and gets them back. It keeps their records for the next ones.
 pub(super) struct Inbox<T, C> {
     post: Arc<Post<T, C>>,
     /// Taken from the stack, newest first.
@@ -26,7 +26,7 @@ pub(super) struct Inbox<T, C> {
 }
 
 /// An owner of a `T`, as an `Arc` is. All the values of one inbox have a `C` in common.
-pub(super) struct Shared<T, C>(NonNull<Record<T, C>>);
+pub(super) struct Counted<T, C>(NonNull<Record<T, C>>);
 
 /// The part of an inbox that lasts as long as any of its records.
 struct Post<T, C> {
@@ -45,9 +45,9 @@ struct Record<T, C> {
 }
 
 // SAFETY: as for an `Arc`, any thread may read both values, and any may be the one to drop them.
-unsafe impl<T: Send + Sync, C: Send + Sync> Send for Shared<T, C> {}
+unsafe impl<T: Send + Sync, C: Send + Sync> Send for Counted<T, C> {}
 // SAFETY: a reference gives no more than a clone does.
-unsafe impl<T: Send + Sync, C: Send + Sync> Sync for Shared<T, C> {}
+unsafe impl<T: Send + Sync, C: Send + Sync> Sync for Counted<T, C> {}
 
 /// The top of the stack of a dropped inbox. It is misaligned, so no record has this address.
 fn closed<T, C>() -> *mut Record<T, C> {
@@ -69,7 +69,7 @@ impl<T, C> Inbox<T, C> {
     }
 
     #[inline]
-    pub(super) fn share(&mut self, value: T) -> Shared<T, C> {
+    pub(super) fn share(&mut self, value: T) -> Counted<T, C> {
         let record = match self.spare.pop() {
             Some(mut record) => {
                 record.owners.store(1, Relaxed);
@@ -78,11 +78,11 @@ impl<T, C> Inbox<T, C> {
             }
             None => self.new_record(value),
         };
-        Shared(NonNull::from(Box::leak(record)))
+        Counted(NonNull::from(Box::leak(record)))
     }
 
     #[inline]
-    pub(super) fn has_made(&self, shared: &Shared<T, C>) -> bool {
+    pub(super) fn has_made(&self, shared: &Counted<T, C>) -> bool {
         Arc::ptr_eq(&self.post, &shared.record().post)
     }
 
@@ -129,7 +129,7 @@ impl<T, C> Drop for Inbox<T, C> {
     }
 }
 
-impl<T, C> Shared<T, C> {
+impl<T, C> Counted<T, C> {
     pub(super) fn common(&self) -> &C {
         &self.record().post.common
     }
@@ -148,7 +148,7 @@ impl<T, C> Shared<T, C> {
     }
 }
 
-impl<T, C> Deref for Shared<T, C> {
+impl<T, C> Deref for Counted<T, C> {
     type Target = T;
 
     #[inline]
@@ -157,7 +157,7 @@ impl<T, C> Deref for Shared<T, C> {
     }
 }
 
-impl<T, C> Clone for Shared<T, C> {
+impl<T, C> Clone for Counted<T, C> {
     #[inline]
     fn clone(&self) -> Self {
         let owners = &self.record().owners;
@@ -170,7 +170,7 @@ impl<T, C> Clone for Shared<T, C> {
     }
 }
 
-impl<T, C> Drop for Shared<T, C> {
+impl<T, C> Drop for Counted<T, C> {
     /// Another thread may free the record as soon as the count falls or the push succeeds, and
     /// the post with it. So only references to the atomics themselves reach those two calls.
     #[inline]

@@ -21,10 +21,10 @@ use super::{Allocation, HostAccessible, Records};
 /// assert_eq!(tracked.usage().current_bytes, 400);
 /// ```
 #[derive(Debug)]
-pub struct ResourceAllocator<R>(Arc<Shared<R>>);
+pub struct ResourceAllocator<R>(Arc<AllocatorState<R>>);
 
 #[derive(Debug)]
-struct Shared<R> {
+struct AllocatorState<R> {
     resource: R,
     /// A collection frees by pointer, but the resource needs all of the allocation.
     by_pointer: Records<Allocation>,
@@ -33,7 +33,7 @@ struct Shared<R> {
 impl<R: HostAccessible> ResourceAllocator<R> {
     /// An allocator over `resource`.
     pub fn new(resource: R) -> Self {
-        Self(Arc::new(Shared {
+        Self(Arc::new(AllocatorState {
             resource,
             by_pointer: Records::default(),
         }))

@@ -23,11 +23,11 @@ use crate::storage::Stream;
 pub struct TrackedMemoryResource<R> {
     upstream: R,
     id: ResourceId,
-    books: Mutex<Books>,
+    accounts: Mutex<Accounts>,
 }
 
 #[derive(Debug, Default)]
-struct Books {
+struct Accounts {
     usage: TrackedUsage,
     live: Table<Record>,
 }
@@ -74,7 +74,7 @@ impl<R: MemoryResource> TrackedMemoryResource<R> {
         Self {
             upstream,
             id: ResourceId::unique(),
-            books: Mutex::default(),
+            accounts: Mutex::default(),
         }
     }
 
@@ -85,7 +85,7 @@ impl<R: MemoryResource> TrackedMemoryResource<R> {
 
     /// The counts so far.
     pub fn usage(&self) -> TrackedUsage {
-        self.books().usage
+        self.accounts().usage
     }
 
     /// The allocations that have not been freed, oldest first.
@@ -96,13 +96,13 @@ impl<R: MemoryResource> TrackedMemoryResource<R> {
             alignment,
             serial,
         };
-        let mut leaks: Vec<Leak> = self.books().live.iter().map(leak).collect();
+        let mut leaks: Vec<Leak> = self.accounts().live.iter().map(leak).collect();
         leaks.sort_by_key(|leak| leak.serial);
         leaks
     }
 
-    fn books(&self) -> MutexGuard<'_, Books> {
-        self.books.lock().unwrap_or_else(PoisonError::into_inner)
+    fn accounts(&self) -> MutexGuard<'_, Accounts> {
+        self.accounts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -119,7 +119,7 @@ unsafe impl<R: MemoryResource> MemoryResource for TrackedMemoryResource<R> {
 
     fn allocate_on(&self, bytes: u64, alignment: u64, stream: Stream) -> Result<Allocation, Error> {
         let allocation = self.upstream.allocate_on(bytes, alignment, stream)?;
-        let Books { usage, live } = &mut *self.books();
+        let Accounts { usage, live } = &mut *self.accounts();
         live.insert(
             allocation,
             bytes,
@@ -136,19 +136,19 @@ unsafe impl<R: MemoryResource> MemoryResource for TrackedMemoryResource<R> {
     }
 
     unsafe fn deallocate(&self, allocation: Allocation, bytes: u64, _: u64) -> Result<(), Error> {
-        // The books come first: once the memory is freed, another thread may be given it.
-        let mut books = self.books();
-        let record = books.live.remove(allocation, bytes)?;
-        books.usage.deallocations += 1;
-        books.usage.current_bytes -= bytes;
-        drop(books);
+        // The accounts come first: once the memory is freed, another thread may be given it.
+        let mut accounts = self.accounts();
+        let record = accounts.live.remove(allocation, bytes)?;
+        accounts.usage.deallocations += 1;
+        accounts.usage.current_bytes -= bytes;
+        drop(accounts);
         // SAFETY: the record shows that it is a live allocation of `R`, of this size and alignment.
         let outcome = unsafe {
             self.upstream
                 .deallocate(allocation, bytes, record.alignment)
         };
         if outcome.is_err() {
-            let Books { usage, live } = &mut *self.books();
+            let Accounts { usage, live } = &mut *self.accounts();
             live.insert(allocation, bytes, record);
             usage.deallocations -= 1;
             usage.current_bytes += bytes;

@@ -1,4 +1,4 @@
-//! One allocation, lent out by range.
+//! One allocation, borrowed by range.
 //!
 //! No reference to the whole buffer ever exists. Each slice is made from the raw pointer, covers
 //! one loan, and borrows from the guard that holds that loan.
@@ -78,14 +78,14 @@ impl Buffer {
     }
 
     pub(super) fn read(&self, range: Range<usize>) -> Result<BytesRef<'_>, BorrowError> {
-        self.lend(range, false).map(BytesRef)
+        self.loan(range, false).map(BytesRef)
     }
 
     pub(super) fn write(&self, range: Range<usize>) -> Result<BytesMut<'_>, BorrowError> {
-        self.lend(range, true).map(BytesMut)
+        self.loan(range, true).map(BytesMut)
     }
 
-    fn lend(&self, range: Range<usize>, mutable: bool) -> Result<Loan<'_>, BorrowError> {
+    fn loan(&self, range: Range<usize>, mutable: bool) -> Result<Loan<'_>, BorrowError> {
         assert!(range.start <= range.end && range.end <= self.size());
         let claim = Claim { range, mutable };
         let mut claims = self.claims.lock();

@@ -39,10 +39,10 @@ const GRANULARITY: u64 = 2 << 20;
 /// A forked child does not inherit the memory, and cannot use the device.
 #[derive(Clone)]
 pub struct HostDevice {
-    shared: Arc<Shared>,
+    shared: Arc<DeviceState>,
 }
 
-struct Shared {
+struct DeviceState {
     limits: Limits,
     state: Mutex<State>,
 }
@@ -74,7 +74,7 @@ impl HostDevice {
             file: MemoryFile::new().map_err(unavailable)?,
             file_offsets: RangeSet::new(),
         };
-        let shared = Shared {
+        let shared = DeviceState {
             limits: Limits::read(Path::new("/"), physical_memory),
             state: Mutex::new(state),
         };

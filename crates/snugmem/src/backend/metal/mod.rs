@@ -37,11 +37,11 @@ unsafe extern "C" {}
 /// ```
 #[derive(Clone, Debug)]
 pub struct MetalDevice {
-    shared: Arc<Shared>,
+    shared: Arc<DeviceState>,
 }
 
 #[derive(Debug)]
-struct Shared {
+struct DeviceState {
     device: Retained<ProtocolObject<dyn MTLDevice>>,
     queue: Retained<ProtocolObject<dyn MTLCommandQueue>>,
     /// The allocations in private storage, and those in shared storage.
@@ -67,7 +67,7 @@ impl MetalDevice {
 
     /// Uses the caller's queue, and the GPU that it belongs to.
     pub fn from_queue(queue: Retained<ProtocolObject<dyn MTLCommandQueue>>) -> Self {
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(DeviceState {
             device: autoreleasepool(|_| queue.device()),
             queue,
             heaps: [Heap::new(), Heap::new()],

@@ -88,7 +88,7 @@ impl SimDevice {
 
     /// Sets how much of the capacity something else has taken.
     pub fn set_foreign_bytes(&self, bytes: u64) {
-        self.state().foreign_bytes = bytes;
+        self.state().others_bytes = bytes;
     }
 
     /// Sets how much host memory there is for pages. By default there is no end to it.

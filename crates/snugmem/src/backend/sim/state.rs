@@ -25,7 +25,7 @@ const MAX_VIOLATIONS: usize = 1024;
 pub(super) struct State {
     /// `None` if there is no limit.
     pub(super) capacity: Option<u64>,
-    pub(super) foreign_bytes: u64,
+    pub(super) others_bytes: u64,
     /// `None` if there is no limit.
     pub(super) host_capacity: Option<u64>,
     pub(super) usage: DeviceUsage,
@@ -86,7 +86,7 @@ impl State {
     pub(super) fn available(&self) -> u64 {
         self.capacity
             .unwrap_or(u64::MAX)
-            .saturating_sub(self.foreign_bytes)
+            .saturating_sub(self.others_bytes)
             .saturating_sub(self.usage.held_bytes)
     }
 

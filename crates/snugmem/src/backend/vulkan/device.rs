@@ -47,9 +47,9 @@ impl DeviceSetup {
 
 /// A device with Vulkan 1.1 or later. Clones share it, and its count of memory.
 #[derive(Clone)]
-pub struct VulkanDevice(pub(super) Arc<Shared>);
+pub struct VulkanDevice(pub(super) Arc<DeviceState>);
 
-pub(super) struct Shared {
+pub(super) struct DeviceState {
     instance: ash::Instance,
     physical: vk::PhysicalDevice,
     device: ash::Device,
@@ -61,7 +61,7 @@ pub(super) struct Shared {
     _owned: Option<Owned>,
 }
 
-impl Drop for Shared {
+impl Drop for DeviceState {
     fn drop(&mut self) {
         if let Some(queue) = &self.queue {
             // SAFETY: it is this device's queue.
@@ -170,7 +170,7 @@ impl VulkanDevice {
         } else {
             None
         };
-        Ok(Self(Arc::new(Shared {
+        Ok(Self(Arc::new(DeviceState {
             // SAFETY: the caller vouches for the handles.
             properties: unsafe { Properties::query(&instance, physical) }?,
             instance,

@@ -272,7 +272,9 @@ impl Chunks {
                 let interval = self.interval(site);
                 size += interval.size;
                 if let Some(tenant) = self.tenant(site) {
-                    assert!(interval.mark().is_none() && interval.offset % tenant.align == 0);
+                    assert!(
+                        interval.mark().is_none() && interval.offset.is_multiple_of(tenant.align)
+                    );
                     used += tenant.size;
                     padding += interval.size - tenant.size;
                 }

@@ -227,11 +227,19 @@ impl<D: VirtualMemory> Paged<D> {
         let size = space.end - space.start;
         let mut want = self.want(arena, &Request::new(1))?;
         want.tier = if is_small { Tier::Small } else { Tier::Large };
-        let range = self.pages.device.reserve_range_at(space.start, size)?;
-        let grid = self.pages.add_range(want.tier, range)?;
-        want.space = self
-            .addresses
-            .add_space(arena, want.purpose(false), grid, size);
+        let purpose = want.purpose(false);
+        // A closed arena keeps its addresses.
+        let known = (self.addresses.spaces()).find(|(_, it)| it.range() == space);
+        let known =
+            known.filter(|(id, it)| it.purpose == purpose && !self.residency.has_sleepers(*id));
+        want.space = match known.map(|(id, _)| id) {
+            Some(id) if self.addresses.take_over(arena, id) => id,
+            _ => {
+                let range = self.pages.device.reserve_range_at(space.start, size)?;
+                let grid = self.pages.add_range(want.tier, range)?;
+                self.addresses.add_space(arena, purpose, grid, size)
+            }
+        };
         let mut sites = Vec::new();
         let placed = segments
             .iter()

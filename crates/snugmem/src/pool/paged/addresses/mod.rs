@@ -65,6 +65,12 @@ pub(super) struct Arena {
     newest: [[Option<SpaceId>; 2]; 2],
 }
 
+impl Arena {
+    fn newest_mut(&mut self, purpose: Purpose) -> &mut Option<SpaceId> {
+        &mut self.newest[usize::from(purpose.is_for_spills)][purpose.tier as usize]
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Addresses {
     spaces: Vec<Space>,
@@ -178,11 +184,31 @@ impl Addresses {
         size: u64,
     ) -> SpaceId {
         let id = SpaceId(self.spaces.len() as u32);
-        let newest = &mut self.arenas[arena.0 as usize].newest;
         let mut space = Space::new(arena, purpose, grid, size);
-        space.older = newest[usize::from(purpose.is_for_spills)][purpose.tier as usize].replace(id);
+        space.older = self.arenas[arena.0 as usize]
+            .newest_mut(purpose)
+            .replace(id);
         self.spaces.push(space);
         id
+    }
+
+    /// Makes a space the newest of `arena`, unless it has a block or an open arena uses it.
+    #[cfg(feature = "std")]
+    pub fn take_over(&mut self, arena: ArenaId, space: SpaceId) -> bool {
+        let (owner, purpose, older) = (self[space].arena, self[space].purpose, self[space].older);
+        if owner != arena && self[owner].users > 0 || self[space].blocks().next().is_some() {
+            return false;
+        }
+        let newer = self.spaces.iter_mut().find(|it| it.older == Some(space));
+        match newer {
+            Some(newer) => newer.older = older,
+            None => *self.arenas[owner.0 as usize].newest_mut(purpose) = older,
+        }
+        self[space].older = self.arenas[arena.0 as usize]
+            .newest_mut(purpose)
+            .replace(space);
+        self[space].arena = arena;
+        true
     }
 
     /// Opens every hole whose lane has passed its epoch. `passed` gives each lane's progress.

@@ -11,7 +11,7 @@ from statistics import geometric_mean
 from harness import Worker, WorkerError, print_header, print_row
 
 HERE = Path(__file__).parent
-ALLOCATORS = ["default", "expandable", "cudaMallocAsync", "snugmem", "snugmem, foreign streams"]
+ALLOCATORS = ["default", "expandable", "cudaMallocAsync", "snugmem", "snugmem, external streams"]
 
 
 def compile_player(output: Path) -> None:

@@ -39,7 +39,7 @@ def measure(player: ctypes.CDLL, allocator: str, path: str) -> list[float]:
     events, timed, peak = read(path)
     streams = [torch.cuda.Stream() for _ in range(max(events[2::3]) + 1)]
     is_async = allocator == "cudaMallocAsync"
-    if not allocator.endswith("foreign streams"):
+    if not allocator.endswith("external streams"):
         # As in a job, the allocator meets each as a stream of PyTorch's, which is never destroyed.
         for stream in streams:
             with torch.cuda.stream(stream):

@@ -81,10 +81,15 @@ pub struct Shortage {
 impl fmt::Display for Shortage {
     /// Batch-size finders know the error by its first sentence.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // PyTorch has no unit above the GiB.
+        let requested = match self.requested {
+            0..0x100_0000_0000 => Bytes(self.requested).to_string(),
+            0x1000_0000_0000_0000.. => "more than 1EB memory".into(),
+            bytes => format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30)),
+        };
         write!(
             f,
-            "CUDA out of memory. Tried to allocate {}. GPU {} has a total capacity of {}, of which {} is free.",
-            Bytes(self.requested),
+            "CUDA out of memory. Tried to allocate {requested}. GPU {} has a total capacity of {}, of which {} is free.",
             self.device,
             Bytes(self.total),
             Bytes(self.free),

@@ -170,11 +170,6 @@ caching::SnapshotInfo History::snapshot(c10::MempoolId_t pool, bool with_traces,
   if (pool != c10::MempoolId_t{0, 0}) {
     std::erase_if(snapshot.segments, [&](auto& it) { return it.owner_private_pool_id != pool; });
   }
-  std::map<size_t, size_t> active_bytes;
-  for (auto& segment : snapshot.segments) active_bytes[segment.device] += segment.active_size;
-  for (const auto& [device, bytes] : active_bytes) {
-    record(TraceEntry::SNAPSHOT, {.device = device, .bytes = bytes}, user_metadata());
-  }
 
   auto& config = snapshot.config_metadata;
   config.max_split_size = std::numeric_limits<size_t>::max();
@@ -183,8 +178,18 @@ caching::SnapshotInfo History::snapshot(c10::MempoolId_t pool, bool with_traces,
       c10::CachingAllocator::AcceleratorAllocatorConfig::last_allocator_settings();
   config.pinned_num_register_threads = caching::CUDAAllocatorConfig::pinned_num_register_threads();
   config.pinned_use_host_register = caching::CUDAAllocatorConfig::pinned_use_cuda_host_register();
-  if (!with_traces) return snapshot;
+  if (with_traces) add_traces(snapshot, devices);
 
+  // As with PyTorch's allocator, only later snapshots show this one.
+  std::map<size_t, size_t> active_bytes;
+  for (auto& segment : snapshot.segments) active_bytes[segment.device] += segment.active_size;
+  for (const auto& [device, bytes] : active_bytes) {
+    record(TraceEntry::SNAPSHOT, {.device = device, .bytes = bytes}, user_metadata());
+  }
+  return snapshot;
+}
+
+void History::add_traces(caching::SnapshotInfo& snapshot, int devices) {
   std::lock_guard lock(mutex_);
   const auto to_nanoseconds = clock_.makeConverter();
   const auto dated = [&](const auto& entries) {
@@ -196,7 +201,6 @@ caching::SnapshotInfo History::snapshot(c10::MempoolId_t pool, bool with_traces,
     snapshot.device_traces.push_back(dated(entries_[device]));
   }
   snapshot.external_annotations = dated(annotations_);
-  return snapshot;
 }
 
 }  // namespace snugmem::torch

@@ -64,6 +64,7 @@ class History {
  private:
   static void hear(void* history, const Event* event) noexcept;
   void listen();
+  void add_traces(caching::SnapshotInfo& snapshot, int devices);
   void add(caching::TraceEntry::Action action, const Block& block, Context context,
            const std::string& metadata);
 

@@ -78,3 +78,15 @@ fn a_quarter_of_the_allowance_is_pinned_at_the_start() {
         assert_eq!(process.fake.host_bytes(), pinned);
     }
 }
+
+#[test]
+fn an_absurd_size_is_shown_as_pytorch_shows_it() {
+    for (bytes, shown) in [
+        (800_000_000 * GIB, "800000000.00 GiB"),
+        (1 << 62, "more than 1EB memory"),
+    ] {
+        let error = Process::new().try_order(order(LEGACY, bytes)).unwrap_err();
+        let start = format!("CUDA out of memory. Tried to allocate {shown}. GPU 0 has");
+        assert!(error.to_string().starts_with(&start), "{error}");
+    }
+}

@@ -13,7 +13,10 @@ from snugmem._shim.torch_build import TorchBuild
 
 SOURCES = Path(__file__).parent
 READY_BUILT = SOURCES / "built"
-FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-s", "-fvisibility-inlines-hidden")
+FLAGS = (
+    *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-s"),
+    *("-fno-plt", "-fvisibility-inlines-hidden"),
+)
 
 _RUNTIME_HEADER = "cuda_runtime_api.h"
 # The runtime's headers need this one, which comes in a package of its own.

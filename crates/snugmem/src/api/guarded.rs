@@ -1,17 +1,22 @@
 //! A pool and its owner's table behind one lock, and the waiting that is done without that lock.
 
 use std::cell::Cell;
-use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::time::{Duration, Instant};
 use std::{hint, thread, thread_local};
+
+use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use crate::pool::{
     Error, Moves, Paged, Patience, Refusal, Request, Spills, Steps, Strategy, Terms, Wait,
 };
 use crate::storage::{ComputeStorage, IoError, VirtualMemory};
 
-/// A thread that finds the lock taken spins for this long, and then sleeps until it is free.
+/// A thread that finds the lock taken spins for this long, and again after each nap.
 const SPIN: Duration = Duration::from_micros(20);
+/// A nap is an eighth of the wait so far, but no more than this. Nobody wakes a waiter, because an
+/// unlock that could would cost every request an atomic exchange.
+const LONGEST_NAP: Duration = Duration::from_millis(2);
 /// A thread that finds it taken again within this time is making requests back to back.
 const BACK_TO_BACK: Duration = Duration::from_micros(50);
 /// Passing the lock moves the pool's tables to another core, which takes many requests' time. So
@@ -20,7 +25,11 @@ const TURNS: [Duration; 2] = [Duration::from_micros(1), Duration::from_micros(51
 
 /// A pool that threads share, and a table of its blocks that is always in step with it.
 #[derive(Debug)]
-pub struct Guarded<P, T>(Mutex<State<P, T>>);
+pub struct Guarded<P, T>(SpinMutex<State<P, T>>);
+
+// Only the device can panic under the lock, and the pool is in order at each call to the device.
+impl<P, T> UnwindSafe for Guarded<P, T> {}
+impl<P, T> RefUnwindSafe for Guarded<P, T> {}
 
 /// What the lock guards.
 #[derive(Debug)]
@@ -32,19 +41,18 @@ pub struct State<P, T> {
 }
 
 /// The lock, while it is held.
-pub type Guard<'a, P, T> = MutexGuard<'a, State<P, T>>;
+pub type Guard<'a, P, T> = SpinMutexGuard<'a, State<P, T>>;
 
 impl<P: Strategy, T> Guarded<P, T> {
     /// Puts the two behind a lock.
     pub fn new(pool: P, table: T) -> Self {
-        Self(Mutex::new(State { pool, table }))
+        Self(SpinMutex::new(State { pool, table }))
     }
 
-    /// Only a panic in the device can poison the lock, and the pool is in order at each call to the
-    /// device. So the pool goes on, and a drop never panics.
+    /// A panic does not poison the lock. So the pool goes on, and a drop never panics.
     #[inline]
     pub fn lock(&self) -> Guard<'_, P, T> {
-        self.try_lock().unwrap_or_else(|| self.lock_contended())
+        self.0.try_lock().unwrap_or_else(|| self.lock_contended())
     }
 
     /// Repeats `attempt` until it serves the request. While the pool is short of memory, this
@@ -112,15 +120,6 @@ impl<P: Strategy, T> Guarded<P, T> {
         Ok((state, true))
     }
 
-    #[inline]
-    fn try_lock(&self) -> Option<Guard<'_, P, T>> {
-        match self.0.try_lock() {
-            Ok(guard) => Some(guard),
-            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
-        }
-    }
-
     #[cold]
     fn lock_contended(&self) -> Guard<'_, P, T> {
         thread_local! {
@@ -132,12 +131,14 @@ impl<P: Strategy, T> Guarded<P, T> {
             Some((got, turn)) if start - got < BACK_TO_BACK => (2 * turn).clamp(TURNS[0], TURNS[1]),
             _ => Duration::ZERO,
         };
+        let mut nap_at = turn + SPIN;
         let guard = loop {
             let waited = start.elapsed();
-            if waited >= turn + SPIN {
-                break self.0.lock().unwrap_or_else(PoisonError::into_inner);
-            } else if let Some(guard) = (waited >= turn).then(|| self.try_lock()).flatten() {
+            if let Some(guard) = (waited >= turn).then(|| self.0.try_lock()).flatten() {
                 break guard;
+            } else if waited >= nap_at {
+                thread::sleep(LONGEST_NAP.min(waited / 8));
+                nap_at = start.elapsed() + SPIN;
             }
             hint::spin_loop();
         };
@@ -155,7 +156,7 @@ impl<D: VirtualMemory, T> Guarded<Paged<D>, T> {
     pub fn sweep(&self) -> Result<(), Error> {
         // A release can take milliseconds, so requests get their turn after each.
         while self.lock().pool.sweep_page()? {
-            thread::sleep(Duration::from_micros(50));
+            thread::sleep(Duration::from_micros(500));
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 extern crate alloc;
 
+mod growth;
 mod memory;
 mod meter;
 mod peers;
@@ -41,7 +42,7 @@ struct Arguments {
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "peers,memory,scale,threads"
+        default_value = "peers,memory,scale,growth,threads"
     )]
     tables: Vec<Table>,
 }
@@ -54,6 +55,8 @@ enum Table {
     Memory,
     /// Many blocks and many streams
     Scale,
+    /// Ten times the tags, streams, pending blocks or pages
+    Growth,
     /// Two threads, on one GPU and on two
     Threads,
     /// Beside gpu-allocator, on a Vulkan device
@@ -87,6 +90,7 @@ fn run(arguments: &Arguments) -> Result<()> {
             }
             Table::Memory => memory::print_table(&traces)?,
             Table::Scale => scale::print_table(&traces)?,
+            Table::Growth => growth::print_table()?,
             Table::Threads => scale::print_threads(&traces)?,
             #[cfg(feature = "vulkan")]
             Table::Vulkan => {

@@ -83,7 +83,9 @@ def _print_summary() -> None:
         spill = f", peak spilled {_native.show_size(spilled)}" if spilled else ""
         say(
             f"{who}GPU {gpu.device}: peak live {_native.show_size(live)}, "
-            f"peak held {_native.show_size(held)}{ratio}{spill}, driver time {gpu.driver_ms:.1f} ms"
+            f"peak held {_native.show_size(held)}{ratio}{spill}, "
+            f"worst waste {_native.show_size(gpu.peak_waste_bytes)}, "
+            f"driver time {gpu.driver_ms:.1f} ms"
         )
     if not summaries and _is_root():
         say(f"{who}no GPU memory was allocated in this process")

@@ -34,8 +34,10 @@ TWO_GPUS = """
 def test_the_summary_has_a_line_for_each_gpu_also_after_an_exception(machine):
     lines = machine.job(TWO_GPUS, "--summary", "--page-size=16MiB", status=1).stderr.splitlines()
     assert sorted(re.sub(r"[\d.]+ ms$", "", line) for line in lines[-2:]) == [
-        "snugmem: GPU 0: peak live 8.00 MiB, peak held 16.00 MiB (2.000 x live), driver time ",
-        "snugmem: GPU 1: peak live 64.00 MiB, peak held 64.00 MiB (1.000 x live), driver time ",
+        "snugmem: GPU 0: peak live 8.00 MiB, peak held 16.00 MiB (2.000 x live), "
+        "worst waste 8.00 MiB, driver time ",
+        "snugmem: GPU 1: peak live 64.00 MiB, peak held 64.00 MiB (1.000 x live), "
+        "worst waste 0 B, driver time ",
     ]
 
 

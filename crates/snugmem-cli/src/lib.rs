@@ -16,7 +16,9 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use clap::{CommandFactory, FromArgMatches};
-use snugmem_trace::{ExplainError, Progress, Reader, Replay, ReplayError, Trace, TraceError};
+use snugmem_trace::{
+    ExplainError, PoolKind, Progress, Reader, Replay, ReplayError, Trace, TraceError,
+};
 
 use args::{Command, Input, ReplayArgs};
 pub use size::{SizeError, parse as parse_size, show as show_size};
@@ -119,6 +121,14 @@ fn replay(args: ReplayArgs) -> Result<(), Error> {
         let trace = read(&args.input, &progress)?;
         Ok((replay.progress(progress).run(&trace)?, trace))
     })?;
+
+    if args.page_size.is_some() && report.pool == PoolKind::Chunked {
+        // Scripts pass one set of options to both pools, so this is no error.
+        _ = writeln!(
+            io::stderr(),
+            "warning: --page-size has no effect: the chunked pool has no pages"
+        );
+    }
 
     let mut out = io::stdout().lock();
     if args.json {

@@ -169,3 +169,21 @@ fn a_missing_vulkan_driver_is_named() {
     assert_eq!(output.status.code(), Some(1));
     assert_one_line_with(&String::from_utf8(output.stderr).unwrap(), "no Vulkan");
 }
+
+#[test]
+fn a_page_size_for_the_chunked_pool_gets_a_warning() {
+    let args = [
+        "replay",
+        BUNDLED,
+        "--pool",
+        "chunked",
+        "--page-size",
+        "2MiB",
+    ];
+    let output = snugmem(&args).output().unwrap();
+    assert!(output.status.success());
+    assert_one_line_with(
+        &String::from_utf8(output.stderr).unwrap(),
+        "--page-size has no effect",
+    );
+}

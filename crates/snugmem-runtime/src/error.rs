@@ -118,7 +118,7 @@ impl fmt::Display for Shortage {
         let mib = bytes.div_ceil(1 << 20);
         write!(
             f,
-            " To serve it, spill to host memory: run with --spill {mib}MiB or more."
+            " To serve it, spill to host memory: run with --spill {mib}MiB."
         )
     }
 }

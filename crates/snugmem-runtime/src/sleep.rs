@@ -1,6 +1,7 @@
 //! Tags, and the calls that move the memory behind live blocks, on every GPU at once.
 
 use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use snugmem::cuda::internal::EVERY_STREAM;
 use snugmem::internal::{ArenaId, DEFAULT_TAG};
@@ -16,13 +17,19 @@ thread_local! {
     static CURRENT: Cell<Tag> = const { Cell::new(Tag::DEFAULT) };
 }
 
+/// Until some thread has had a tag, a request is spared the search for its thread's variables.
+static IS_IN_USE: AtomicBool = AtomicBool::new(false);
+
 impl Tag {
     /// cbindgen:ignore
     pub(crate) const DEFAULT: Self = Self(None);
 
     #[inline]
     pub(crate) fn current() -> Self {
-        CURRENT.get()
+        match IS_IN_USE.load(Relaxed) {
+            true => CURRENT.get(),
+            false => Self::DEFAULT,
+        }
     }
 
     pub(crate) fn name(self) -> &'static str {
@@ -32,6 +39,7 @@ impl Tag {
     /// Gives this tag to the blocks and private pools that this thread makes from now on.
     /// Returns the tag that they had.
     pub fn make_current(self) -> Self {
+        IS_IN_USE.store(true, Relaxed);
         CURRENT.replace(self)
     }
 }

@@ -39,7 +39,7 @@ fn the_paged_pool_holds_at_most_two_percent_over_live() {
         let (replay, most_held) = (Replay::new().verify(true), percent_of_live(&job, 102));
         let report = replay.run(&job).unwrap();
         assert!(report.peak_held_bytes <= most_held, "{report:#?}");
-        assert!(report.driver_ms <= 100.0, "{report:#?}");
+        assert!(report.driver_ms <= 80.0, "{report:#?}");
         replay.limit(most_held).run(&job).unwrap();
     }
 }
@@ -143,14 +143,34 @@ fn a_job_that_repeats_creates_and_maps_nothing_in_its_second_half() {
 
 #[test]
 fn every_case_meets_its_limit_and_its_most_held() {
-    let cases = from_root("traces/cases");
+    check_cases("traces/cases", PoolKind::ALL);
+}
+
+#[test]
+fn so_does_every_hard_case_on_the_paged_pool() {
+    check_cases("traces/hard-cases", &[PoolKind::Paged]);
+}
+
+#[test]
+fn the_advice_after_a_failure_lets_the_whole_trace_finish() {
+    let job = Trace::open(from_root(BUNDLED)).unwrap();
+    // It fails while the weights are still loading.
+    let replay = Replay::new().limit(256 * MIB);
+    let message = replay.run(&job).unwrap_err().to_string();
+    let (_, advice) = message.split_once("set spill to ").expect(&message);
+    let mib: u64 = advice.strip_suffix("MiB.").unwrap().parse().unwrap();
+    replay.spill(mib * MIB).run(&job).unwrap();
+}
+
+fn check_cases(folder: &str, pools: &[PoolKind]) {
+    let cases = from_root(folder);
     let expected = fs::read_to_string(cases.join("expected.csv")).unwrap();
     let rows = Vec::from_iter(expected.lines().skip(1));
     assert!(!rows.is_empty());
     let mut misses = Vec::new();
     for (row, &pool) in rows
         .iter()
-        .flat_map(|row| PoolKind::ALL.iter().map(move |pool| (row, pool)))
+        .flat_map(|row| pools.iter().map(move |pool| (row, pool)))
     {
         let [file, limit_mib, most_held_mib, what] = Vec::from_iter(row.splitn(4, ','))[..] else {
             panic!("expected four cells: {row}");

@@ -33,7 +33,7 @@ pub(super) fn smallest_device(
     };
     let step = (live / PRECISION / GRANULE).max(1);
     let (mut too_small, mut hoped) = ((live - 1) / GRANULE, held_bytes.div_ceil(GRANULE));
-    // A limit changes where blocks go, so even `held_bytes` may be too small.
+    // A replay polls busy streams at other moments, so even `held_bytes` may be too small.
     let mut margin = step;
     loop {
         let mut enough = hoped;

@@ -1,7 +1,7 @@
 //! The paged pool on a simulated device, to be stepped through a trace and asked along the way.
 
 use snugmem::sim::SimDevice;
-use snugmem::{Block, Config, Error, Paged, PagedPool, Request, Stream};
+use snugmem::{Block, Error, Paged, PagedPool, Request, Stream};
 
 use crate::{Op, Trace};
 
@@ -14,11 +14,10 @@ pub(super) struct Model<'a> {
 }
 
 impl<'a> Model<'a> {
-    /// A pool with no limit, but with the pages that it would choose on a device of `device_bytes`.
-    pub(super) fn new(trace: &'a Trace, device_bytes: u64) -> Result<Self, Error> {
+    /// A pool with no limit.
+    pub(super) fn new(trace: &'a Trace) -> Result<Self, Error> {
         let device = SimDevice::unlimited();
-        let pool = PagedPool::with_config(device.clone(), Config::new().limit(device_bytes))?;
-        pool.set_limit(u64::MAX)?;
+        let pool = PagedPool::new(device.clone())?;
         Ok(Self {
             streams: trace.streams(),
             blocks: Vec::with_capacity(trace.requests()),

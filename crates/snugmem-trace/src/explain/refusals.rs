@@ -75,11 +75,7 @@ pub(super) fn judge(job: &Job<'_>, progress: &Progress) -> Result<Vec<Judgement>
     let Some(recording) = job.recording else {
         return Ok(Vec::new());
     };
-    let room_at = |it: &Refusal| room(recording.held_at(it.event), it.bytes, it.device_free_bytes);
-    let Some(most_room) = recording.refusals.iter().map(room_at).max() else {
-        return Ok(Vec::new());
-    };
-    let mut model = Model::new(job.trace, most_room.max(job.trace.peak_live_bytes()).max(1))?;
+    let mut model = Model::new(job.trace)?;
     let (mut ops, mut live, mut judgements) = (job.ops().peekable(), 0, Vec::new());
     for refusal in &recording.refusals {
         progress.report("judging", refusal.event, Some(recording.events));

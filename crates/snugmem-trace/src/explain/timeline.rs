@@ -31,7 +31,7 @@ impl Timeline {
             events_per_point: (last + 1).div_ceil(MOST_POINTS),
             ..Self::default()
         };
-        let mut model = Model::new(job.trace, u64::MAX)?;
+        let mut model = Model::new(job.trace)?;
         let (mut ops, mut live, mut held) = (job.ops().peekable(), 0, 0);
         for event in 0..=last {
             progress.count("replaying", event as usize, last as usize);

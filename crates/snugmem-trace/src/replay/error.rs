@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use snugmem::{Error, IoError};
+use snugmem::{Error, IoError, Remedy};
 
 use super::{Device, Fault};
 use crate::Trace;
@@ -16,7 +16,24 @@ pub struct ReplayError {
 }
 
 impl ReplayError {
-    pub(super) fn new(trace: &Trace, failure: Failure) -> Self {
+    pub(super) fn new(trace: &Trace, mut failure: Failure) -> Self {
+        // The pool can only guess what the rest of the job needs.
+        if let Cause::Pool(Error::OutOfMemory(report)) = &mut *failure.cause {
+            let ample = trace
+                .peak_live_bytes()
+                .saturating_add(trace.peak_live_bytes() / 8);
+            match &mut report.remedy {
+                Remedy::Spill(bytes) => {
+                    *bytes = ample.saturating_sub(report.held_bytes).max(*bytes)
+                }
+                Remedy::FreeLive(bytes) => {
+                    *bytes += trace
+                        .peak_live_bytes()
+                        .saturating_sub(report.live_bytes.saturating_add(report.requested_bytes));
+                }
+                _ => {}
+            }
+        }
         Self {
             trace: trace.name().to_owned(),
             is_snapshot: trace.recording().is_some(),

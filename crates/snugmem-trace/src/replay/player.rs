@@ -1,6 +1,6 @@
 //! The event loop, for any pool on any device.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::time::{Duration, Instant};
 
 use snugmem::Stream;
@@ -45,7 +45,7 @@ struct Live<B> {
     bytes: u64,
     stream: Stream,
     /// The other streams that use the block. Kept only for verification.
-    users: Vec<Stream>,
+    users: BTreeSet<Stream>,
 }
 
 struct Player<R, P: ReplayPool> {
@@ -65,6 +65,9 @@ struct Player<R, P: ReplayPool> {
 }
 
 const CHECKED: &str = "a trace names only live blocks";
+
+/// To measure pending memory, each request pays for asking about this many busy streams.
+const STREAMS_POLLED: usize = 32;
 
 fn tag(number: usize) -> u64 {
     number as u64 + 1
@@ -123,7 +126,7 @@ impl<R: Rig, P: ReplayPool<Resource = Resource<R>>> Player<R, P> {
             block,
             bytes,
             stream,
-            users: Vec::new(),
+            users: BTreeSet::new(),
         });
         if self.verify && bytes > 0 {
             let resource = self.pool.resource(&live.block);
@@ -131,6 +134,9 @@ impl<R: Rig, P: ReplayPool<Resource = Resource<R>>> Player<R, P> {
         }
         self.live_bytes += bytes;
         if !self.busy.is_empty() {
+            if number.is_multiple_of(self.busy.len().div_ceil(STREAMS_POLLED)) {
+                self.pool.poll();
+            }
             let used = self.live_bytes + self.pool.stats().pending_bytes;
             self.peak_used_bytes = self.peak_used_bytes.max(used);
         }
@@ -142,8 +148,8 @@ impl<R: Rig, P: ReplayPool<Resource = Resource<R>>> Player<R, P> {
         let live = self.blocks[number].as_mut().expect(CHECKED);
         self.pool.record_use(&live.block, stream)?;
         if self.verify && live.bytes > 0 {
-            if stream != live.stream && !live.users.contains(&stream) {
-                live.users.push(stream);
+            if stream != live.stream {
+                live.users.insert(stream);
             }
             let resource = self.pool.resource(&live.block);
             self.rig.check(resource, stream, tag(number), live.stream)?;
@@ -167,6 +173,7 @@ impl<R: Rig, P: ReplayPool<Resource = Resource<R>>> Player<R, P> {
 
     fn report(&mut self, replay: &Replay, trace: &Trace, ns_per_event: f64) -> Report {
         let usage = self.rig.usage();
+        self.pool.poll();
         Report {
             trace: trace.name().to_owned(),
             gpu: trace.gpu(),

@@ -58,7 +58,9 @@ pub(super) trait ReplayPool {
     /// Where the block is now.
     fn resource(&mut self, block: &Self::Block) -> Self::Resource;
 
-    /// Its counts, after a fresh look at its fences.
+    /// Takes a fresh look at all its fences.
+    fn poll(&mut self);
+
     fn stats(&mut self) -> Stats;
 }
 
@@ -78,8 +80,11 @@ impl<D: VirtualMemory> ReplayPool for PagedPool<D> {
         DeviceSpan::new(block.address(), block.size())
     }
 
+    fn poll(&mut self) {
+        PagedPool::poll(self);
+    }
+
     fn stats(&mut self) -> Stats {
-        self.poll();
         PagedPool::stats(self)
     }
 }
@@ -118,8 +123,11 @@ impl<S: ComputeStorage> ReplayPool for ChunkedManager<S> {
         )
     }
 
+    fn poll(&mut self) {
+        ChunkedManager::poll(self);
+    }
+
     fn stats(&mut self) -> Stats {
-        self.poll();
         ChunkedManager::stats(self)
     }
 }

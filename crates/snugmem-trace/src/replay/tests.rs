@@ -54,6 +54,10 @@ impl<P: ReplayPool<Resource = DeviceSpan>> ReplayPool for Flawed<P> {
         DeviceSpan::new(address, span.size())
     }
 
+    fn poll(&mut self) {
+        self.pool.poll();
+    }
+
     fn stats(&mut self) -> Stats {
         self.pool.stats()
     }

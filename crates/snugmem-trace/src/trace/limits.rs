@@ -12,7 +12,7 @@ pub(super) const BYTES_AT_ANY_RATIO: u64 = 256 << 20;
 pub(super) const EVENTS: usize = 50_000_000;
 /// The most lines in a trace, with its comments and empty lines.
 pub(super) const LINES: u64 = 2 * EVENTS as u64;
-/// The most streams that are busy at once. A pool asks each of them whenever it grows.
+/// The most streams that are busy at once. Verification compares the work of each with the others'.
 pub(super) const BUSY_STREAMS: usize = 4096;
 /// The most bytes in one row of a trace.
 pub(super) const ROW_BYTES: usize = 1 << 20;

@@ -16,13 +16,14 @@
 use super::interval::{IntervalId, Intervals, Rank};
 
 const STEP_BITS: u32 = 4;
-const BINS: usize = 64 << STEP_BITS;
+pub(super) const BINS: usize = 64 << STEP_BITS;
 
 #[derive(Debug)]
-pub(super) struct Bins {
+pub(super) struct Bins<Roots: ?Sized = [IntervalId]> {
     summary: u32,
     words: [u64; BINS / 64],
-    roots: [IntervalId; BINS],
+    /// With fewer than [`BINS`], the last bin has all the larger sizes too.
+    roots: Roots,
 }
 
 /// A size's exponent, followed by the bits after its leading one. Monotonic in `size`.
@@ -33,13 +34,20 @@ fn bin_of(size: u64) -> usize {
     ((63 - zeros as usize) << STEP_BITS) | step as usize
 }
 
-impl Bins {
+impl<const N: usize> Bins<[IntervalId; N]> {
     pub(super) const fn new() -> Self {
         Self {
             summary: 0,
             words: [0; BINS / 64],
-            roots: [IntervalId::NONE; BINS],
+            roots: [IntervalId::NONE; N],
         }
+    }
+}
+
+impl Bins {
+    #[inline(always)]
+    fn bin_of(&self, size: u64) -> usize {
+        bin_of(size).min(self.roots.len() - 1)
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -50,7 +58,7 @@ impl Bins {
     pub(super) fn insert(&mut self, intervals: &mut Intervals, hole: IntervalId) {
         let interval = &mut intervals[hole];
         (interval.smaller, interval.larger) = (IntervalId::NONE, IntervalId::NONE);
-        let bin = bin_of(interval.size);
+        let bin = self.bin_of(interval.size);
         self.words[bin / 64] |= 1 << (bin % 64);
         self.summary |= 1 << (bin / 64);
         self.roots[bin] = match self.roots[bin].get() {
@@ -62,7 +70,7 @@ impl Bins {
     #[inline(always)]
     pub(super) fn remove(&mut self, intervals: &mut Intervals, hole: IntervalId) {
         let interval = &intervals[hole];
-        let bin = bin_of(interval.size);
+        let bin = self.bin_of(interval.size);
         let root = self.roots[bin];
         if root != hole
             || interval.smaller != IntervalId::NONE
@@ -79,7 +87,7 @@ impl Bins {
     /// The first hole whose rank is at least `rank`.
     #[inline(always)]
     pub(super) fn first_from(&self, intervals: &Intervals, rank: Rank) -> Option<IntervalId> {
-        let bin = bin_of(rank.0);
+        let bin = self.bin_of(rank.0);
         let (mut node, mut found) = (self.roots[bin], None);
         while node != IntervalId::NONE {
             if intervals[node].rank() >= rank {

@@ -60,6 +60,9 @@ pub(crate) struct Interval {
     /// For a hole, the latest epoch of all that was merged into it.
     pub(super) epoch: u64,
     pub(super) lane: Lane,
+    /// For a hole, how many bytes at its low and its high end no unfinished work has used, though
+    /// they carry its mark. It may be too few, and means nothing beyond the hole's size.
+    pub(super) clean: [u32; 2],
     /// The intervals that touch this one in its region.
     pub(super) below: IntervalId,
     pub(super) above: IntervalId,
@@ -84,6 +87,16 @@ impl Interval {
     /// Whether this is a hole that `lane` may take.
     pub(crate) fn is_free_for(&self, lane: Lane) -> bool {
         self.lane == lane || self.lane == Lane::OPEN
+    }
+
+    /// The clean bytes at a hole's two ends. Both are its size if it is all clean.
+    #[inline]
+    pub(super) fn clean_ends(&self) -> [u64; 2] {
+        let [low, high] = self.clean.map(u64::from);
+        match self.lane == Lane::OPEN || low.max(high) >= self.size {
+            true => [self.size; 2],
+            false => [low, high],
+        }
     }
 
     /// The order of holes: smaller first, then lower.
@@ -125,6 +138,7 @@ impl Intervals {
             size,
             epoch: 0,
             lane: Lane::TAKEN,
+            clean: [0; 2],
             below,
             above,
             smaller,

@@ -13,6 +13,7 @@
 
 mod bins;
 mod interval;
+mod lanes;
 #[cfg(test)]
 mod tests;
 
@@ -24,6 +25,10 @@ use core::ops::Index;
 use bins::Bins;
 pub(crate) use interval::{Interval, IntervalId, Lane, Mark};
 use interval::{Intervals, Rank};
+use lanes::LaneHoles;
+
+/// Stands for a clean end that is too long to record. It is a multiple of any likely alignment.
+const MOST_CLEAN: u32 = 0xc000_0000;
 
 /// Regions that do not overlap, each cut into intervals.
 ///
@@ -36,14 +41,8 @@ pub(crate) struct Placement {
     lanes: Vec<Option<Box<LaneHoles>>>,
     /// Every lane but the open one that has holes, and some that no longer do.
     listed: Vec<Lane>,
-}
-
-#[derive(Debug)]
-struct LaneHoles {
-    bins: Bins,
-    is_listed: bool,
-    /// The epoch up to which this lane's holes were last opened.
-    opened: u64,
+    /// For the caller of [`open`](Self::open), to note how much of the lanes' progress it has told.
+    pub(crate) advances_seen: u64,
 }
 
 impl Placement {
@@ -52,6 +51,7 @@ impl Placement {
             intervals: Intervals::new(),
             lanes: Vec::new(),
             listed: Vec::new(),
+            advances_seen: 0,
         }
     }
 
@@ -98,11 +98,6 @@ impl Placement {
         })
     }
 
-    /// Every lane but the open one that has holes, and perhaps some that have none.
-    pub(crate) fn lanes(&self) -> impl Iterator<Item = Lane> {
-        self.listed.iter().copied()
-    }
-
     /// The largest hole that `lane` may take.
     pub(crate) fn largest(&self, lane: Lane) -> Option<IntervalId> {
         let last = |lane| self.bins(lane)?.last(&self.intervals);
@@ -117,15 +112,21 @@ impl Placement {
     pub(crate) fn take(&mut self, hole: IntervalId, offset: u64, size: u64) -> IntervalId {
         let Interval { lane, epoch, .. } = self[hole];
         let mark = Mark { lane, epoch };
+        let [low, high] = self[hole].clean.map(u64::from);
+        let (start, end) = (self[hole].offset, self[hole].end());
         self.unfile(hole);
         let mut taken = hole;
-        if offset > self[hole].offset {
+        if offset > start {
             taken = self.split(hole, offset);
-            self.file(hole, mark);
+            self.file(hole, mark, [low, high.saturating_sub(end - offset)]);
         }
         if size < self[taken].size {
             let rest = self.split(taken, offset + size);
-            self.file(rest, mark);
+            self.file(
+                rest,
+                mark,
+                [low.saturating_sub(offset + size - start), high],
+            );
         }
         taken
     }
@@ -151,13 +152,31 @@ impl Placement {
     /// It swallows the holes beside it that its lane may take, open ones too: a lane must be able
     /// to use all its adjacent room for one request.
     #[inline(always)]
-    pub(crate) fn release(&mut self, mut interval: IntervalId, mut mark: Mark) -> IntervalId {
+    pub(crate) fn release(&mut self, interval: IntervalId, mark: Mark) -> IntervalId {
+        self.swallow(interval, mark, [0; 2])
+    }
+
+    /// The same, for addresses that nothing has used.
+    pub(crate) fn release_clean(&mut self, interval: IntervalId, mark: Mark) -> IntervalId {
+        self.swallow(interval, mark, [self[interval].size; 2])
+    }
+
+    /// `low` and `high` are the interval's clean ends.
+    #[inline(always)]
+    fn swallow(
+        &mut self,
+        mut interval: IntervalId,
+        mut mark: Mark,
+        [mut low, mut high]: [u64; 2],
+    ) -> IntervalId {
         debug_assert!(self[interval].lane == Lane::TAKEN);
         while let Some(above) = self
             .above(interval)
             .filter(|&id| self[id].is_free_for(mark.lane))
         {
             mark.epoch = mark.epoch.max(self[above].epoch);
+            let upper = (self[above].size, self[above].clean_ends());
+            [low, high] = joined_ends((self[interval].size, [low, high]), upper);
             self.unfile(above);
             self.merge(interval, above);
         }
@@ -166,11 +185,13 @@ impl Placement {
             .filter(|&id| self[id].is_free_for(mark.lane))
         {
             mark.epoch = mark.epoch.max(self[below].epoch);
+            let lower = (self[below].size, self[below].clean_ends());
+            [low, high] = joined_ends(lower, (self[interval].size, [low, high]));
             self.unfile(below);
             self.merge(below, interval);
             interval = below;
         }
-        self.file(interval, mark);
+        self.file(interval, mark, [low, high]);
         interval
     }
 
@@ -178,36 +199,6 @@ impl Placement {
     pub(crate) fn remark(&mut self, hole: IntervalId, mark: Mark) -> IntervalId {
         self.unfile(hole);
         self.release(hole, mark)
-    }
-
-    /// Opens every hole whose lane has passed its epoch. `passed` gives each lane's progress.
-    ///
-    /// A lane's holes are visited only when it has advanced, and those that stay behind were
-    /// freed since its last fence. So each free pays for the visits to its hole.
-    pub(crate) fn open(&mut self, passed: impl Fn(Lane) -> u64) {
-        let mut listed = core::mem::take(&mut self.listed);
-        listed.retain(|&lane| self.open_lane(lane, passed(lane)));
-        self.listed = listed;
-    }
-
-    /// Returns whether the lane still has holes.
-    fn open_lane(&mut self, lane: Lane, passed: u64) -> bool {
-        if self.lane_mut(lane).opened != passed {
-            let mut from = (0, 0);
-            while let Some(hole) = self
-                .bins(lane)
-                .and_then(|b| b.first_from(&self.intervals, from))
-            {
-                from = (self[hole].size, self[hole].offset + 1);
-                if self[hole].epoch <= passed {
-                    self.remark(hole, Mark::OPEN);
-                }
-            }
-        }
-        let holes = self.lane_mut(lane);
-        holes.opened = passed;
-        holes.is_listed = !holes.bins.is_empty();
-        holes.is_listed
     }
 
     /// Panics unless the regions that begin with `firsts` are whole, and an interval is in a lane's
@@ -236,8 +227,7 @@ impl Placement {
             holes.map(move |hole| (lane, self[hole].rank()))
         });
         assert_eq!(Vec::from_iter(filed), holes);
-        let is_listed = |lane| lane == Lane::OPEN || self.listed.contains(&lane);
-        assert!(holes.iter().all(|&(lane, _)| is_listed(lane)));
+        self.check_listing();
     }
 
     #[inline]
@@ -253,12 +243,6 @@ impl Placement {
     #[inline]
     fn bins(&self, lane: Lane) -> Option<&Bins> {
         Some(&self.lanes.get(lane.index())?.as_ref()?.bins)
-    }
-
-    fn lane_mut(&mut self, lane: Lane) -> &mut LaneHoles {
-        self.lanes[lane.index()]
-            .as_mut()
-            .expect("a listed lane has bins")
     }
 
     #[inline(always)]
@@ -277,35 +261,15 @@ impl Placement {
 
     /// Makes a taken interval a hole, without merging.
     #[inline(always)]
-    fn file(&mut self, interval: IntervalId, mark: Mark) {
-        (
-            self.intervals[interval].lane,
-            self.intervals[interval].epoch,
-        ) = (mark.lane, mark.epoch);
+    fn file(&mut self, interval: IntervalId, mark: Mark, clean: [u64; 2]) {
+        let hole = &mut self.intervals[interval];
+        (hole.lane, hole.epoch) = (mark.lane, mark.epoch);
+        hole.clean = clean.map(|bytes| u32::try_from(bytes).unwrap_or(MOST_CLEAN));
         match self.lanes.get_mut(mark.lane.index()) {
-            Some(Some(holes)) if holes.is_listed => {
+            Some(Some(holes)) if holes.listed_at.is_some() => {
                 holes.bins.insert(&mut self.intervals, interval)
             }
             _ => self.file_first(interval, mark.lane),
-        }
-    }
-
-    #[cold]
-    fn file_first(&mut self, interval: IntervalId, lane: Lane) {
-        if self.lanes.len() <= lane.index() {
-            self.lanes.resize_with(lane.index() + 1, || None);
-        }
-        let holes = self.lanes[lane.index()].get_or_insert_with(|| {
-            Box::new(LaneHoles {
-                bins: Bins::new(),
-                is_listed: false,
-                opened: 0,
-            })
-        });
-        holes.bins.insert(&mut self.intervals, interval);
-        holes.is_listed = true;
-        if lane != Lane::OPEN {
-            self.listed.push(lane);
         }
     }
 
@@ -339,6 +303,15 @@ impl Index<IntervalId> for Placement {
     fn index(&self, id: IntervalId) -> &Interval {
         &self.intervals[id]
     }
+}
+
+/// The clean ends of two intervals together, from the size and the clean ends of each.
+#[inline(always)]
+fn joined_ends((lower, below): (u64, [u64; 2]), (upper, above): (u64, [u64; 2])) -> [u64; 2] {
+    [
+        below[0] + if below[0] == lower { above[0] } else { 0 },
+        above[1] + if above[1] == upper { below[1] } else { 0 },
+    ]
 }
 
 /// `offset` rounded up to a multiple of `align`, which is a power of two.

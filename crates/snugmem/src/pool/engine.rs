@@ -111,7 +111,7 @@ pub(crate) trait Engine<S: ComputeStorage>: Send {
     }
 
     /// What the pool lacks for `request`, when the device has `free` bytes for it.
-    fn need(&self, request: &Request, free: u64) -> Need {
+    fn need(&mut self, request: &Request, free: u64) -> Need {
         Need::of_buffer(request, free)
     }
 

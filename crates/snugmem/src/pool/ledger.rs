@@ -1,7 +1,7 @@
 //! What both pools keep: blocks, their streams, the limit and the statistics.
 
 use alloc::boxed::Box;
-use alloc::collections::BTreeMap;
+use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
@@ -50,7 +50,7 @@ struct Block<Site> {
 #[derive(Debug, Default)]
 struct Sharing {
     /// The other lanes. Once the block is pending, only their number matters.
-    others: Vec<Lane>,
+    others: BTreeSet<Lane>,
     /// The mark of its free, if it is pending.
     freed: Option<Mark>,
 }
@@ -61,9 +61,7 @@ impl<Site> Block<Site> {
     }
 
     fn share_with(&mut self, lane: Lane, timeline: &mut Timeline) {
-        let others = &mut self.sharing.get_or_insert_default().others;
-        if !others.contains(&lane) {
-            others.push(lane);
+        if self.sharing.get_or_insert_default().others.insert(lane) {
             timeline.retain(lane);
         }
     }
@@ -160,6 +158,16 @@ impl<Site: Copy> Ledger<Site> {
             fence_calls: self.timeline.fence_calls,
             ..self.counts
         }
+    }
+
+    /// Notes the waste of this moment, and returns it. `excused` bytes are idle, or a new block's.
+    pub(super) fn note_waste(&mut self, excused: u64) -> u64 {
+        let counts = &mut self.counts;
+        let backed = counts.held_bytes + counts.spilled_bytes + counts.sleeping_bytes;
+        let used = counts.live_bytes + self.timeline.pending_bytes + excused;
+        let waste = backed.saturating_sub(used).min(counts.held_bytes);
+        counts.peak_waste_bytes = counts.peak_waste_bytes.max(waste);
+        waste
     }
 
     pub(crate) fn limit(&self) -> Option<u64> {
@@ -312,7 +320,7 @@ impl<Site: Copy> Ledger<Site> {
             let id = self.timeline.finished.pop()?;
             let block = &mut self.blocks[id.0 as usize];
             let sharing = block.sharing.get_or_insert_default();
-            let was_pending = sharing.others.pop().is_some();
+            let was_pending = sharing.others.pop_last().is_some();
             if sharing.others.is_empty() {
                 let freed = sharing.freed.expect("only a freed block finishes");
                 let (origin, bytes) = (block.origin, block.bytes);
@@ -343,7 +351,7 @@ impl<Site: Copy> Ledger<Site> {
     ) -> Result<Option<Wait>, Error> {
         let left = patience
             .0
-            .get_or_insert_with(|| self.timeline.fence_count() + Patience::EXTRA);
+            .get_or_insert_with(|| self.timeline.waits_to_finish() + Patience::EXTRA);
         if *left == 0 || !self.could_fit(request) {
             return Ok(None);
         }
@@ -400,9 +408,9 @@ impl<Site: Copy> Ledger<Site> {
     pub(super) fn check_invariants(&self) {
         let (mut by_lane, mut waiting_bytes) = (BTreeMap::<Lane, u64>::new(), 0);
         for block in self.blocks.iter().filter(|block| block.lane != Lane::OPEN) {
-            let others = block.sharing.as_ref().map_or(&[][..], |it| &it.others);
+            let others = Vec::from_iter(block.sharing.iter().flat_map(|it| &it.others));
             if block.is_live() {
-                for &lane in others.iter().chain([&block.lane]) {
+                for &lane in others.into_iter().chain([&block.lane]) {
                     *by_lane.entry(lane).or_default() += 1;
                 }
             } else if !others.is_empty() {

@@ -33,8 +33,9 @@ impl Request {
         }
     }
 
-    /// Asks for an alignment, which must be a power of two. A block is always aligned as its
-    /// device requires.
+    /// Asks for an alignment, which must be a power of two. It is that of the block's address, or on
+    /// a device that has none, of its offset in its buffer. A block is always aligned as its device
+    /// requires.
     pub const fn align(mut self, align: u64) -> Self {
         self.align = align;
         self

@@ -18,6 +18,9 @@ const LISTED: usize = 3;
 /// A remedy asks for at least this, and shows a setting as a multiple of it.
 const REMEDY_STEP: u64 = 1 << 20;
 
+/// A limit is the thing to change if the device offers this fraction of it more.
+const FAR_BELOW: u64 = 8;
+
 /// The state of a pool that could not serve a request.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -30,10 +33,14 @@ pub struct OutOfMemory {
     pub pending_bytes: u64,
     /// Bytes that the device has given the pool.
     pub held_bytes: u64,
+    /// Held bytes that are free, but that cannot move: they share a page or a chunk with a live block.
+    pub stranded_bytes: u64,
     /// Bytes in the host pages that are behind blocks.
     pub spilled_bytes: u64,
     /// Bytes in the pages that sleep has taken from behind live blocks.
     pub sleeping_bytes: u64,
+    /// Whether the request would have fitted, if it could have had the stranded bytes.
+    pub is_stranding_the_cause: bool,
     /// Whether the host had too little memory to spill to.
     pub is_host_full: bool,
     /// The device's bytes that are neither free nor the pool's, if it can tell.
@@ -60,7 +67,8 @@ pub struct TagUsage {
     pub largest: Vec<u64>,
 }
 
-/// What would have served a request. Later requests may need more.
+/// What would have served a request. A setting is as generous as the machine allows, so that the
+/// rest of the job fits too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Remedy {
@@ -80,6 +88,8 @@ pub(crate) struct Need {
     pub(super) growth: u64,
     /// The device's free bytes that the request may take.
     pub(super) free: u64,
+    /// The held bytes that no block keeps.
+    pub(super) idle: u64,
     pub(super) spill: Allowance,
 }
 
@@ -87,7 +97,7 @@ pub(crate) struct Need {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Allowance {
     Useless,
-    Needed(u64),
+    Advised(u64),
     HostIsFull,
 }
 
@@ -97,6 +107,7 @@ impl Need {
         Self {
             growth: request.bytes.next_multiple_of(2 << 20),
             free,
+            idle: 0,
             spill: Allowance::Useless,
         }
     }
@@ -128,21 +139,31 @@ pub(super) fn describe<S: ComputeStorage, E: Engine<S> + ?Sized>(
     let most = storage
         .total_memory()
         .map_or(u64::MAX, |total| total - ledger.headroom);
+    let is_limit_at_fault = raised > ledger.limit && raised <= most && need.growth <= need.free;
+    let offered = match most.min(stats.held_bytes.saturating_add(need.free)) {
+        u64::MAX => raised.saturating_mul(2),
+        bytes => bytes,
+    };
+    let is_limit_far_below = offered.saturating_sub(ledger.limit) >= ledger.limit / FAR_BELOW;
     let remedy = match need.spill {
-        Allowance::Needed(allowance) => Remedy::Spill(allowance),
-        _ if raised > ledger.limit && raised <= most && need.growth <= need.free => {
-            Remedy::Limit(raised)
+        Allowance::Advised(bytes) if !is_limit_at_fault || !is_limit_far_below => {
+            Remedy::Spill(bytes)
         }
+        _ if is_limit_at_fault => Remedy::Limit(offered),
         _ if raised <= ledger.limit && Some(shortfall) <= outside_bytes => {
             Remedy::FreeOutside(shortfall)
         }
         _ => Remedy::FreeLive(shortfall),
     };
+    let stranded_bytes = ledger.note_waste(need.idle);
+    let in_all = (ledger.under_limit().min(need.free)).saturating_add(need.idle + stranded_bytes);
     Error::OutOfMemory(Box::new(OutOfMemory {
         requested_bytes,
         live_bytes: stats.live_bytes,
         pending_bytes: stats.pending_bytes,
         held_bytes: stats.held_bytes,
+        stranded_bytes,
+        is_stranding_the_cause: stranded_bytes > 0 && requested_bytes <= in_all,
         spilled_bytes: stats.spilled_bytes,
         sleeping_bytes: stats.sleeping_bytes,
         is_host_full: need.spill == Allowance::HostIsFull,
@@ -213,6 +234,13 @@ impl OutOfMemory {
                     write!(f, " {name}: {}.", Bytes(bytes))?;
                 }
             }
+            if self.is_stranding_the_cause {
+                let bytes = Bytes(self.stranded_bytes);
+                write!(
+                    f,
+                    " The cause is {bytes} of free room that live blocks keep, in the pages or chunks that they share."
+                )?;
+            }
             for tag in self.tags.iter().take(LISTED) {
                 write!(f, " {tag}.")?;
             }
@@ -244,8 +272,8 @@ impl fmt::Display for Remedy {
         // A setting is shown as it would be typed, and never rounded down.
         let mib = |bytes: u64| bytes.div_ceil(REMEDY_STEP);
         match *self {
-            Self::Spill(bytes) => write!(f, "set spill to {}MiB or more", mib(bytes)),
-            Self::Limit(bytes) => write!(f, "raise the limit to {}MiB or more", mib(bytes)),
+            Self::Spill(bytes) => write!(f, "set spill to {}MiB", mib(bytes)),
+            Self::Limit(bytes) => write!(f, "raise the limit to {}MiB", mib(bytes)),
             Self::FreeOutside(bytes) => {
                 write!(f, "free {} of what is outside the pool", Bytes(bytes))
             }

@@ -18,6 +18,9 @@ pub struct Stats {
     pub peak_pending_bytes: u64,
     /// The most that `held_bytes` has been.
     pub peak_held_bytes: u64,
+    /// The most that was held beyond the live and pending bytes when that mattered: as the pool
+    /// grew, after a trim, or at a refusal.
+    pub peak_waste_bytes: u64,
     /// Blocks that have not been freed.
     pub live_blocks: u64,
     /// Pages or chunks that the device has made.

@@ -44,7 +44,7 @@ pub(crate) trait Steps<S: ComputeStorage>: Engine<S> {
         if size > max {
             return Err(Error::TooLarge { size, max }.into());
         }
-        self.poll();
+        self.poll_some();
         let (ledger, storage) = self.parts();
         let lane = ledger.timeline.lane(request.stream, storage)?;
         if !ledger.could_fit(request) {
@@ -93,6 +93,18 @@ pub(crate) trait Steps<S: ComputeStorage>: Engine<S> {
     fn poll(&mut self) {
         let (ledger, storage) = self.parts();
         ledger.timeline.poll(storage);
+        self.take_back();
+    }
+
+    /// The same for one request, which with very many busy streams asks only about some.
+    fn poll_some(&mut self) {
+        let (ledger, storage) = self.parts();
+        ledger.timeline.poll_some(storage);
+        self.take_back();
+    }
+
+    fn take_back(&mut self) {
+        let (ledger, storage) = self.parts();
         ledger.release_finished_dedicated(storage);
         self.collect();
         self.open_holes();
@@ -110,6 +122,7 @@ pub(crate) trait Steps<S: ComputeStorage>: Engine<S> {
         let before = self.ledger().stats().held_bytes;
         self.poll();
         self.release_idle()?;
+        self.parts().0.note_waste(0);
         Ok(before - self.ledger().stats().held_bytes)
     }
 }

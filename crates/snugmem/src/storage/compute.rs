@@ -63,6 +63,12 @@ pub trait ComputeStorage: Send {
         u64::MAX
     }
 
+    /// The address at which a buffer from [`alloc`](Self::alloc) starts, if callers reach memory by
+    /// address. A pool then aligns the addresses of its blocks, and otherwise their offsets.
+    fn buffer_address(&self, _buffer: &StorageHandle) -> Option<u64> {
+        None
+    }
+
     /// Whether the host may touch a new block at once, without waiting its turn on a stream. A
     /// freed block then waits for the fence of its own stream too.
     fn is_used_outside_streams(&self) -> bool {
@@ -166,6 +172,9 @@ impl<S: ComputeStorage + ?Sized> ComputeStorage for Box<S> {
     }
     fn max_buffer_size(&self) -> u64 {
         (**self).max_buffer_size()
+    }
+    fn buffer_address(&self, buffer: &StorageHandle) -> Option<u64> {
+        (**self).buffer_address(buffer)
     }
     fn is_used_outside_streams(&self) -> bool {
         (**self).is_used_outside_streams()

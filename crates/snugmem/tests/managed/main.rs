@@ -2,6 +2,7 @@
 
 #![cfg(feature = "sim")]
 
+mod alignment;
 mod bad_input;
 #[path = "../common/mod.rs"]
 mod common;

@@ -6,6 +6,7 @@ mod allowance;
 mod arenas;
 mod bad_input;
 mod borrowing;
+mod busy;
 mod choice;
 #[path = "../common/mod.rs"]
 mod common;
@@ -17,6 +18,7 @@ mod host_pages;
 mod lag;
 mod layout;
 mod limits;
+mod loads;
 mod model;
 mod page_sizes;
 mod random;

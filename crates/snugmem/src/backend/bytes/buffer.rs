@@ -73,6 +73,11 @@ impl Buffer {
         })
     }
 
+    pub(super) fn start(&self) -> *mut u8 {
+        let allocation = self.allocation.as_ptr();
+        allocation.wrapping_add(allocation.addr().wrapping_neg() % ALIGNMENT)
+    }
+
     pub(super) fn size(&self) -> usize {
         self.layout.size() - ALIGNMENT
     }
@@ -141,9 +146,7 @@ struct Loan<'a> {
 
 impl Loan<'_> {
     fn start(&self) -> *mut u8 {
-        let allocation = self.buffer.allocation.as_ptr();
-        let padding = allocation.addr().wrapping_neg() % ALIGNMENT;
-        allocation.wrapping_add(padding + self.claim.range.start)
+        self.buffer.start().wrapping_add(self.claim.range.start)
     }
 
     fn bytes(&self) -> &[u8] {

@@ -90,6 +90,10 @@ impl ComputeStorage for BytesStorage {
         MAX_SIZE
     }
 
+    fn buffer_address(&self, buffer: &StorageHandle) -> Option<u64> {
+        Some(self.buffers.get(&buffer.id)?.start().addr() as u64 + buffer.offset())
+    }
+
     fn supports_relocation(&self) -> bool {
         true
     }

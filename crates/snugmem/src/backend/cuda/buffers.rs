@@ -144,6 +144,10 @@ impl ComputeStorage for CudaDevice {
         Some(self)
     }
 
+    fn buffer_address(&self, buffer: &StorageHandle) -> Option<u64> {
+        Some(self.state.memory().spans.resolve(buffer).ok()?.address())
+    }
+
     fn supports_relocation(&self) -> bool {
         true
     }

@@ -67,6 +67,10 @@ impl ComputeStorage for HostDevice {
         Some(self)
     }
 
+    fn buffer_address(&self, buffer: &StorageHandle) -> Option<u64> {
+        Some(self.state().spans.resolve(buffer).ok()?.address())
+    }
+
     fn supports_relocation(&self) -> bool {
         true
     }

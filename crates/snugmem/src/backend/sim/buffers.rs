@@ -55,6 +55,10 @@ impl ComputeStorage for SimDevice {
         Some(self)
     }
 
+    fn buffer_address(&self, buffer: &StorageHandle) -> Option<u64> {
+        Some(self.state().resolve(buffer).ok()?.address())
+    }
+
     fn supports_relocation(&self) -> bool {
         true
     }

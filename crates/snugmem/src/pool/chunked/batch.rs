@@ -224,7 +224,7 @@ impl<S: ComputeStorage> Chunked<S> {
         let tenant = self
             .chunks
             .tenant(site)
-            .filter(|tenant| tenant.size <= self.largest_chunk());
+            .filter(|tenant| tenant.size + self.padding(tenant.align) <= self.largest_chunk());
         self.chunks.interval(site).mark().is_some()
             || tenant.is_some_and(|tenant| !self.ledger.is_pinned(tenant.block))
     }
@@ -274,11 +274,12 @@ impl<S: ComputeStorage> Chunked<S> {
     /// Adds a block to the last new chunk of its class, or starts another. Returns which.
     fn pack(&self, tenant: Tenant, new_chunks: &mut Vec<NewChunk>) -> usize {
         let class = Class::of(tenant.size);
+        let size = tenant.size + self.padding(tenant.align);
         let most = self.shared_size(class).min(self.largest_chunk());
         if let Some(at) = new_chunks.iter().rposition(|chunk| chunk.class == class)
             && (self.chunks.sharing == Sharing::Everywhere
                 || !self.is_own_size(new_chunks[at].size, class))
-            && let filled = new_chunks[at].filled.next_multiple_of(tenant.align) + tenant.size
+            && let filled = new_chunks[at].filled.next_multiple_of(tenant.align) + size
             && filled <= most.max(new_chunks[at].size)
         {
             new_chunks[at] = NewChunk {
@@ -290,8 +291,8 @@ impl<S: ComputeStorage> Chunked<S> {
         }
         new_chunks.push(NewChunk {
             class,
-            size: self.rounded(tenant.size),
-            filled: tenant.size,
+            size: self.rounded(size),
+            filled: size,
         });
         new_chunks.len() - 1
     }

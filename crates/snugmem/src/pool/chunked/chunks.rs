@@ -8,9 +8,12 @@ use crate::placement::{Interval, IntervalId, Mark, Placement, lowest_start};
 use crate::pool::BlockId;
 use crate::storage::{StorageHandle, StorageUtilization};
 
-/// A placement offset is a chunk's id, followed by this many bits of offset within the chunk.
+/// A placement offset is a chunk's id, followed by this many bits. Those are the offset within the
+/// chunk, plus the low bits of its address, so that the two are aligned alike.
 const OFFSET_BITS: u32 = 42;
-pub(super) const LARGEST_CHUNK: u64 = 1 << OFFSET_BITS;
+/// The greatest alignment of an address, and of an offset.
+pub(super) const MOST_ALIGNED: [u64; 2] = [1 << 30, 1 << OFFSET_BITS];
+pub(super) const LARGEST_CHUNK: u64 = (1 << OFFSET_BITS) - MOST_ALIGNED[0];
 pub(super) const MOST_CHUNKS: usize = (1 << (64 - OFFSET_BITS)) - 1;
 
 pub(super) type ChunkId = usize;
@@ -48,6 +51,8 @@ pub(super) struct Chunk {
     /// Whether it was made for one large block.
     pub(super) is_own: bool,
     first: Site,
+    /// The placement offset of its first byte.
+    start: u64,
     /// Its place in the list of empty chunks, while it is there.
     empty_at: usize,
 }
@@ -144,8 +149,8 @@ impl Chunks {
     }
 
     pub(super) fn resolve(&self, site: Site, size: u64) -> StorageHandle {
-        let buffer = &self.chunk_of(site).buffer;
-        let offset = buffer.offset() + self.interval(site).offset % LARGEST_CHUNK;
+        let Chunk { buffer, start, .. } = self.chunk_of(site);
+        let offset = buffer.offset() + (self.interval(site).offset - start);
         StorageHandle::new(buffer.id, StorageUtilization::Slice { offset, size })
     }
 
@@ -153,15 +158,17 @@ impl Chunks {
     pub(super) fn add(
         &mut self,
         buffer: StorageHandle,
+        address: u64,
         size: u64,
         class: Class,
         is_own: bool,
     ) -> Site {
         let id = self.table.vacant_key();
+        let start = ((id as u64) << OFFSET_BITS) + address % MOST_ALIGNED[0];
         let placement = &mut self.placements[class as usize];
         let first = Site {
             class,
-            interval: placement.add_region((id as u64) << OFFSET_BITS, size),
+            interval: placement.add_region(start, size),
         };
         placement.release(first.interval, Mark::OPEN);
         self.table.insert(Chunk {
@@ -170,6 +177,7 @@ impl Chunks {
             used: 0,
             is_own,
             first,
+            start,
             empty_at: self.empty.len(),
         });
         self.empty.push(id);

@@ -16,7 +16,7 @@ mod supply;
 
 use core::fmt;
 
-use chunks::{Chunks, Class, LARGEST_CHUNK, Sharing, Site, Tenant};
+use chunks::{Chunks, Class, LARGEST_CHUNK, MOST_ALIGNED, Sharing, Site, Tenant};
 use fit::Fit;
 pub use relocation::Compaction;
 use relocation::Quarantine;
@@ -31,7 +31,9 @@ const SMALL_BLOCK: u64 = 1 << 20;
 
 /// The strategy for any [`ComputeStorage`]: blocks share large buffers, called chunks.
 ///
-/// An alignment in a [`Request`] applies to the block's offset within its buffer.
+/// An alignment in a [`Request`] applies to the block's address, up to 1 GiB, on a storage that
+/// [has addresses](ComputeStorage::buffer_address). On any other it applies to the block's offset
+/// within its buffer.
 pub struct Chunked<S: ComputeStorage> {
     storage: S,
     ledger: Ledger<Site>,
@@ -44,6 +46,8 @@ pub struct Chunked<S: ComputeStorage> {
     largest_buffer: u64,
     /// Whether a request may move other blocks.
     relocates: bool,
+    /// Whether the storage has given the address of a chunk.
+    has_addresses: bool,
 }
 
 /// A request in the pool's own terms.
@@ -85,8 +89,17 @@ impl<S: ComputeStorage> Chunked<S> {
             unit,
             largest_buffer: LARGEST_CHUNK,
             relocates,
+            has_addresses: false,
             storage,
         })
+    }
+
+    #[inline]
+    fn check_alignment(&self, &Request { align, .. }: &Request) -> Result<(), Error> {
+        match self.has_addresses && align > MOST_ALIGNED[0] {
+            true => Err(Error::BadAlignment { align }),
+            false => Ok(()),
+        }
     }
 
     pub(crate) fn set_relocation(&mut self, is_automatic: bool) {
@@ -112,8 +125,9 @@ impl<S: ComputeStorage> Engine<S> for Chunked<S> {
 
     #[inline]
     fn try_allocate(&mut self, request: &Request, terms: Terms<'_>) -> Result<Grant, Refusal> {
-        // Only offset 0 has the alignment of the largest chunk, and it has every greater one too.
-        let (size, align) = (request.room(self.unit)?, request.align.min(LARGEST_CHUNK));
+        // Only offset 0 has the greatest alignment, and it has every greater one too.
+        let (size, align) = (request.room(self.unit)?, request.align.min(MOST_ALIGNED[1]));
+        self.check_alignment(request)?;
         let lane = self
             .ledger
             .timeline
@@ -159,7 +173,7 @@ impl<S: ComputeStorage> Engine<S> for Chunked<S> {
 
     fn open_holes(&mut self) {
         for placement in self.chunks.placements_mut() {
-            placement.open(|lane| self.ledger.timeline.passed(lane));
+            self.ledger.timeline.open_holes(placement);
         }
     }
 

@@ -7,7 +7,7 @@ use super::batch::{Batch, Goal};
 use super::chunks::{Class, Sharing, Site};
 use super::fit::Fit;
 use super::{Chunked, Want};
-use crate::placement::Lane;
+use crate::placement::{Lane, lowest_start};
 use crate::pool::{Error, MemoryLock, Moves, Refusal, Request, Steps, Terms};
 use crate::storage::ComputeStorage;
 
@@ -59,17 +59,26 @@ impl<S: ComputeStorage> Chunked<S> {
             return Ok(hole);
         }
         self.check_size(request, want)?;
-        self.poll();
+        self.poll_some();
+        self.chunks.placements_mut()[want.class as usize].open_clean_ends(want.lane);
         if let Some(hole) = self.find(want, want.class, terms.lock, Fit::Good) {
             return Ok(hole);
         }
         if !self.ledger.could_fit(request) || terms.moves == Moves::Ask && self.is_sync_overdue() {
             return Err(Refusal::Short);
         }
-        let mut attempt = self.attempt(terms.moves);
+        let (mut attempt, want) = (self.attempt(terms.moves), &mut { *want });
         loop {
             match self.step(want, terms.lock, &mut attempt) {
-                Ok(Some(hole)) => return Ok(hole),
+                Ok(Some(hole)) => {
+                    self.check_alignment(request)?;
+                    if lowest_start(self.chunks.interval(hole), want.size, want.align).is_some() {
+                        return Ok(hole);
+                    }
+                    // A new chunk starts at the wrong address. The next will have room to spare.
+                    (want.size, want.align) = (want.size + self.padding(want.align), 1);
+                    self.check_size(request, want)?;
+                }
                 Ok(None) => {}
                 // The storage refused a chunk, which may have been larger than the block.
                 Err(Refusal::Failed(Error::TooLarge { .. })) => self.check_size(request, want)?,
@@ -212,6 +221,8 @@ impl<S: ComputeStorage> Chunked<S> {
         let hole = self.create(size, want.class, self.needs_own_chunk(want.size))?;
         if hole.is_none() {
             attempt.refused(self.held() + size);
+        } else {
+            self.ledger.note_waste(want.size);
         }
         Ok(hole)
     }

@@ -77,6 +77,11 @@ impl<S: ComputeStorage> Chunked<S> {
         size.next_multiple_of(step).min(self.largest_chunk())
     }
 
+    /// The most bytes that a new chunk may lose in front of a block with this alignment.
+    pub(super) fn padding(&self, align: u64) -> u64 {
+        align.saturating_sub(self.unit) * u64::from(self.has_addresses)
+    }
+
     /// Makes a chunk and returns its hole, or `None` if the device has no room.
     pub(super) fn create(
         &mut self,
@@ -93,7 +98,10 @@ impl<S: ComputeStorage> Chunked<S> {
         }
         Ok(buffer?.map(|buffer| {
             let size = buffer.size().min(LARGEST_CHUNK) / self.unit * self.unit;
-            self.chunks.add(buffer, size, class, is_own)
+            let address = self.storage.buffer_address(&buffer);
+            self.has_addresses |= address.is_some();
+            let address = address.unwrap_or(0) / self.unit * self.unit;
+            self.chunks.add(buffer, address, size, class, is_own)
         }))
     }
 

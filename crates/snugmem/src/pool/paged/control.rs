@@ -112,7 +112,7 @@ impl<D: VirtualMemory> Paged<D> {
     pub fn trim_arenas(&mut self, arenas: &[ArenaId]) -> Result<(), Error> {
         self.poll();
         for tier in Tier::BOTH {
-            let table = &self.pages.table;
+            let table = &mut self.pages.table;
             let mut idle = table.finished(tier, Location::Device, &self.ledger.timeline);
             let is_there = |space: SpaceId| arenas.contains(&self.addresses[space].arena);
             idle.retain(|idle| table[idle.page].home.is_some_and(|at| is_there(at.space)));
@@ -317,14 +317,14 @@ impl<D: VirtualMemory> Paged<D> {
     /// ends this sweep by noting which are idle now, and returns false.
     pub fn sweep_page(&mut self) -> Result<bool, Error> {
         self.pages.complete_copies()?;
-        let (table, timeline) = (&self.pages.table, &self.ledger.timeline);
-        let is_stale = |idle: &Idle| match table[idle.page].home {
+        let (table, timeline) = (&mut self.pages.table, &self.ledger.timeline);
+        let idle = Tier::BOTH.map(|tier| table.idle(tier, Lane::OPEN, usize::MAX, timeline));
+        let is_stale = |idle: &&Idle| match table[idle.page].home {
             Some(home) => table[home].vacancy == Vacancy::Stale,
             // Spare host pages are kept for the next sleep.
             None => idle.location == Location::Device,
         };
-        let stale = |tier| table.idle(tier, Lane::OPEN, timeline).find(is_stale);
-        if let Some(idle) = Tier::BOTH.into_iter().find_map(stale) {
+        if let Some(idle) = idle.iter().flatten().find(is_stale) {
             self.pages.release(idle.page, &mut self.ledger.counts)?;
             return Ok(true);
         }
@@ -354,13 +354,14 @@ impl<D: VirtualMemory> Paged<D> {
     fn place_at(&mut self, want: &Want, address: u64) -> Result<Site, Refusal> {
         self.pages.complete_copies()?;
         self.poll();
+        self.addresses[want.space].open_holes(&self.ledger.timeline);
         let now = self.ledger.timeline.mark(want.lane);
         let place = self.addresses[want.space].place_at(address, want.size, now);
         let sources = self.sources(want).tight();
-        let (planner, scene) = self.scene(want, Some(sources));
+        let (planner, scene) = self.stocked_scene(want, sources);
         match place.and_then(|place| planner.exactly(&scene, place)) {
             Some(plan) => self.supply(want, plan),
-            None if self.ledger.timeline.fence_count() == 0 => {
+            None if !self.ledger.timeline.has_fences() => {
                 Err(Error::AddressUnavailable { address }.into())
             }
             None => Err(Refusal::Short),

@@ -54,6 +54,8 @@ pub struct Paged<D: VirtualMemory> {
     addresses: Addresses,
     pages: Pages<D>,
     planner: Planner,
+    /// Until it has, the pool does exactly what it would do with no limit.
+    has_been_short: bool,
     residency: Residency,
     /// The arenas that stay frozen until a mark passes, and are then closed. Oldest first.
     closing: Vec<(ArenaId, Mark)>,
@@ -98,6 +100,7 @@ impl<D: VirtualMemory> Paged<D> {
             unit: UNIT.max(device.alignment() as u64),
             pages: Pages::new(device, granules),
             planner,
+            has_been_short: false,
             residency: Residency::new(),
             closing: Vec::new(),
         })
@@ -107,13 +110,10 @@ impl<D: VirtualMemory> Paged<D> {
     fn thaw(&mut self, arena: ArenaId) {
         self.addresses.set_frozen(arena, false);
         for space in self.addresses.spaces_of(arena) {
-            let slots = &mut self.pages.table[space];
-            let before = slots.spilled_bytes(0..usize::MAX);
-            slots.change_vacancies(|slot| match slot.vacancy {
-                Vacancy::Frozen => Vacancy::Fresh,
-                other => other,
-            });
-            let after = slots.spilled_bytes(0..usize::MAX);
+            let table = &mut self.pages.table;
+            let before = table[space].spilled_bytes(0..usize::MAX);
+            table.thaw(space);
+            let after = table[space].spilled_bytes(0..usize::MAX);
             residency::count_spilled(before, after, &mut self.ledger.counts);
         }
     }
@@ -150,9 +150,9 @@ impl<D: VirtualMemory> Engine<D> for Paged<D> {
         self.vacate_site(site, mark);
     }
 
+    /// There may be thousands of spaces, so each opens its holes when a request looks at it.
     fn open_holes(&mut self) {
         let timeline = &self.ledger.timeline;
-        self.addresses.open_holes(|lane| timeline.passed(lane));
         let passed = (self.closing).partition_point(|&(_, mark)| timeline.has_passed(mark));
         for (arena, _) in Vec::from_iter(self.closing.drain(..passed)) {
             self.close_arena(arena);
@@ -174,8 +174,8 @@ impl<D: VirtualMemory> Engine<D> for Paged<D> {
         self.residency.name(self.addresses[arena].tag)
     }
 
-    fn need(&self, request: &Request, free: u64) -> Need {
-        residency::need(request, free, &self.pages, &self.ledger)
+    fn need(&mut self, request: &Request, free: u64) -> Need {
+        residency::need(request, free, &mut self.pages, &self.ledger)
     }
 
     fn resolve(&self, site: Site, size: u64) -> StorageHandle {

@@ -1,8 +1,9 @@
 //! One block's way through the pool, from its request to its free.
 //!
-//! The order is: the best fit if it is backed, another place that is mapped, memory whose fence
-//! turns out to have passed, growth, the place that needs the least, and host memory. Between the
-//! last two the caller may wait for pending memory, and ask again.
+//! The order is: pages of its own for a block of a load, the best fit if it is backed, another place
+//! that is mapped, memory whose fence turns out to have passed or that other streams never used,
+//! growth, the place that needs the least, and host memory. Between the last two the caller may
+//! wait for pending memory, and ask again.
 
 use super::addresses::{self, ArenaId, Purpose};
 use super::grid::{SpaceId, Tier};
@@ -28,12 +29,19 @@ impl<D: VirtualMemory> Paged<D> {
         terms: Terms<'_>,
     ) -> Result<Grant, Refusal> {
         let mut want = self.want(arena, request)?;
+        if want.tier == Tier::Large && self.planner.loads.is_loading() {
+            match self.place_apart(arena, request, want) {
+                Ok(Some(site)) => return Ok(self.grant(&want, request, site)),
+                Ok(None) | Err(Refusal::Short) => {}
+                Err(refusal) => return Err(refusal),
+            }
+        }
         let mut next = self.addresses.newest(arena, want.purpose(false));
+        let prefers_own = self.ledger.timeline.is_busy_consumer(want.lane);
         while let Some(space) = next {
             let slots = &mut self.pages.table[space];
             let taken =
-                self.addresses[space]
-                    .take_best_fit(want.lane, want.size, want.align, |run| slots.occupy(run));
+                self.addresses[space].take_best_fit(&want, prefers_own, |run| slots.occupy(run));
             if let Some(interval) = taken {
                 return Ok(self.grant(&want, request, Site { space, interval }));
             }
@@ -51,16 +59,28 @@ impl<D: VirtualMemory> Paged<D> {
     pub(super) fn vacate_site(&mut self, site: Site, mark: Mark) {
         let space = &mut self.addresses[site.space];
         let (arena, is_for_spills) = (space.arena, space.purpose.is_for_spills);
+        if space.purpose.tier == Tier::Large {
+            self.planner
+                .loads
+                .note_free(space.placement()[site.interval].offset);
+        }
         let run = space.release(site.interval, mark);
         let vacancy = match self.addresses[arena].is_frozen {
             true => Vacancy::Frozen,
             false => Vacancy::Fresh,
         };
-        let slots = &mut self.pages.table[site.space];
-        let spilled = is_for_spills.then(|| slots.spilled_bytes(run.clone()));
-        slots.vacate(run.clone(), mark, vacancy, &self.ledger.timeline);
+        let table = &mut self.pages.table;
+        let spilled = is_for_spills.then(|| table[site.space].spilled_bytes(run.clone()));
+        table.vacate(
+            site.space,
+            run.clone(),
+            mark,
+            vacancy,
+            &self.ledger.timeline,
+        );
         if let Some(before) = spilled {
-            residency::count_spilled(before, slots.spilled_bytes(run), &mut self.ledger.counts);
+            let after = table[site.space].spilled_bytes(run);
+            residency::count_spilled(before, after, &mut self.ledger.counts);
         }
         self.addresses.remove_user(arena);
     }
@@ -86,6 +106,9 @@ impl<D: VirtualMemory> Paged<D> {
         let space = &self.addresses[site.space];
         let address = space.placement()[site.interval].offset;
         self.addresses.add_user(space.arena);
+        if want.tier == Tier::Large {
+            self.planner.loads.note_block(address, want.size);
+        }
         let id = (self.ledger).add(Origin::Pooled(site), request.bytes, want.lane);
         Grant { id, address }
     }
@@ -102,7 +125,11 @@ impl<D: VirtualMemory> Paged<D> {
         self.enter_space(arena, want, false)?;
         let mut mapped = self.plan_mapped(want);
         if mapped.is_none() {
-            self.poll();
+            self.poll_some();
+            mapped = self.plan_mapped(want);
+        }
+        if mapped.is_none() {
+            self.addresses[want.space].open_clean_ends(want.lane);
             mapped = self.plan_mapped(want);
         }
         if let Some(plan) = mapped {
@@ -113,6 +140,8 @@ impl<D: VirtualMemory> Paged<D> {
         }
         let sources = self.sources(want);
         let plan = self.choose(want, sources)?;
+        let (planner, scene) = self.scene(want, Some(sources));
+        let plan = planner.cut_if_wasteful(&scene, plan);
         let growth = plan.backing.new_granules(Location::Device);
         match self.supply(want, plan) {
             Err(Refusal::Short) => self.squeeze(want, sources.tight(), growth),
@@ -120,11 +149,36 @@ impl<D: VirtualMemory> Paged<D> {
         }
     }
 
+    /// Places a block of a load on pages of its own, if that is worthwhile and there is room.
+    #[cold]
+    fn place_apart(
+        &mut self,
+        arena: ArenaId,
+        request: &Request,
+        mut want: Want,
+    ) -> Result<Option<Site>, Refusal> {
+        if !self.ledger.could_fit(request) {
+            return Err(Refusal::Short);
+        }
+        self.pages.complete_copies()?;
+        self.enter_space(arena, &mut want, false)?;
+        self.poll_some();
+        self.addresses[want.space].open_clean_ends(want.lane);
+        let sources = self.sources(&want).apart();
+        let (_, scene) = self.scene(&want, None);
+        if scene.is_in_larger_room() {
+            return Ok(None);
+        }
+        want.align = scene.alignment_apart();
+        let plan = self.choose(&mut want, sources)?;
+        self.supply(&want, plan).map(Some)
+    }
+
     /// Places a block for whose cheapest place the `refused` granules could not be had.
     #[cold]
     fn squeeze(&mut self, want: &Want, sources: Sources, refused: usize) -> Result<Site, Refusal> {
         let tightest = |pool: &mut Self, sources, refused: &mut usize| {
-            let (planner, scene) = pool.scene(want, Some(sources));
+            let (planner, scene) = pool.stocked_scene(want, sources);
             let growth = |plan: &Plan| plan.backing.new_granules(Location::Device);
             let plan = planner.tightest(&scene).filter(|it| growth(it) < *refused);
             let plan = plan.ok_or(Refusal::Short)?;
@@ -132,6 +186,7 @@ impl<D: VirtualMemory> Paged<D> {
             pool.supply(want, plan)
         };
         let mut refused = refused;
+        self.has_been_short = true;
         match tightest(self, sources, &mut refused) {
             // Idle pages of the wrong sizes may be all that is in the way.
             Err(Refusal::Short) if self.would_remaking_help(want) => {
@@ -139,14 +194,14 @@ impl<D: VirtualMemory> Paged<D> {
                 refused = usize::MAX;
             }
             // There is nothing to wait for, so this is the last chance.
-            Err(Refusal::Short) if self.ledger.timeline.fence_count() == 0 => {}
+            Err(Refusal::Short) if !self.ledger.timeline.has_fences() => {}
             outcome => return outcome,
         }
         tightest(self, sources.anywhere(), &mut refused)
     }
 
-    fn would_remaking_help(&self, want: &Want) -> bool {
-        let (pages, ledger) = (&self.pages, &self.ledger);
+    fn would_remaking_help(&mut self, want: &Want) -> bool {
+        let (pages, ledger) = (&mut self.pages, &self.ledger);
         let size = want.size.next_multiple_of(pages.table.granule(want.tier));
         pages
             .table
@@ -172,7 +227,8 @@ impl<D: VirtualMemory> Paged<D> {
         let may_wait = spills != Spills::Now;
         match self.try_spill(arena, want, may_wait) {
             Err(Refusal::Short)
-                if !may_wait && residency::would_remaking_help(want, &self.pages, &self.ledger) =>
+                if !may_wait
+                    && residency::would_remaking_help(want, &mut self.pages, &self.ledger) =>
             {
                 self.pages.shed_all(Location::Host, &mut self.ledger)?;
                 self.pages.shed_all(Location::Device, &mut self.ledger)?;
@@ -191,7 +247,7 @@ impl<D: VirtualMemory> Paged<D> {
         let sources = self.sources(want);
         let page_size = self.pages.table.bytes(want.tier, sources.page);
         let on_offer = (self.pages).bytes_on_offer(want.tier, want.lane, &self.ledger);
-        let (table, ledger) = (&self.pages.table, &self.ledger);
+        let (table, ledger) = (&mut self.pages.table, &self.ledger);
         if may_wait && residency::could_waiting_help(want, on_offer, page_size, table, ledger) {
             return Err(Refusal::Short);
         }
@@ -239,7 +295,7 @@ impl<D: VirtualMemory> Paged<D> {
     /// and moves `want` to a new space only if its own has none.
     fn choose(&mut self, want: &mut Want, sources: Sources) -> Result<Plan, Refusal> {
         loop {
-            let (planner, scene) = self.scene(want, Some(sources));
+            let (planner, scene) = self.stocked_scene(want, sources);
             let mut plan = planner.cheapest(&scene);
             let is_low = |plan: &Plan| scene.space.is_below_frontier(plan.place.start + want.size);
             if !plan.as_ref().is_some_and(is_low)
@@ -273,7 +329,12 @@ impl<D: VirtualMemory> Paged<D> {
             .make_host_pages(want, &mut plan, pages, ledger))
         .and_then(|()| pages.map_fills(want, &plan.backing, ledger))
         .inspect_err(|_| pages.unmake_pages(&mut plan.backing, ledger))?;
-        Ok(self.commit(want, plan))
+        let has_grown = plan.backing.new_granules(Location::Device) > 0;
+        let site = self.commit(want, plan);
+        if has_grown {
+            self.ledger.note_waste(want.size);
+        }
+        Ok(site)
     }
 
     /// Takes the place of a plan whose pages are all mapped. This cannot fail.
@@ -288,7 +349,7 @@ impl<D: VirtualMemory> Paged<D> {
         residency::count_spilled(0, space.grid.bytes(plan.spilled), &mut self.ledger.counts);
         let inherited = (plan.inherits_work).then(|| self.ledger.timeline.mark(want.lane));
         let interval = space.take(&plan.place, want.size, plan.reach, inherited);
-        self.planner.recycle(plan);
+        self.planner.note_taken(want, plan);
         Site {
             space: want.space,
             interval,
@@ -297,22 +358,41 @@ impl<D: VirtualMemory> Paged<D> {
 
     pub(super) fn sources(&mut self, want: &Want) -> Sources {
         let (ledger, held) = (&self.ledger, self.ledger.counts.held_bytes);
+        let live = ledger.counts.live_bytes + want.size;
         let job = Job {
-            bytes: held.max(ledger.counts.live_bytes + want.size),
-            capacity: match ledger.watches_device() {
-                true => held.saturating_add(ledger.room(&self.pages.device)),
-                false => ledger.limit,
+            held,
+            bytes: held.max(live),
+            peak_held: ledger.counts.peak_held_bytes,
+            peak_live: live.max(ledger.counts.peak_live_bytes),
+            capacity: match (ledger.allowance > 0, self.has_been_short) {
+                (true, _) => held.saturating_add(ledger.room(&self.pages.device)),
+                (false, true) => ledger.limit,
+                (false, false) => u64::MAX,
             },
             is_busy: !ledger.timeline.is_finished(),
+            busy_lanes: ledger.timeline.busy_lanes() as u64,
         };
-        self.planner.sources(want, held, &job)
+        self.planner.sources(want, &job)
     }
 
-    pub(super) fn scene<'a>(
+    /// The scene for a planner that has the idle pages which the block could borrow.
+    pub(super) fn stocked_scene<'a>(
+        &'a mut self,
+        want: &'a Want,
+        sources: Sources,
+    ) -> (&'a mut Planner, Scene<'a>) {
+        let (heir, table) = (self.scene(want, None).1.heir(), &mut self.pages.table);
+        let granules = want.size.div_ceil(table.granule(want.tier)) as usize;
+        (self.planner).restock(table.idle(want.tier, heir, granules, &self.ledger.timeline));
+        self.scene(want, Some(sources))
+    }
+
+    fn scene<'a>(
         &'a mut self,
         want: &'a Want,
         sources: Option<Sources>,
     ) -> (&'a mut Planner, Scene<'a>) {
+        self.addresses[want.space].open_holes(&self.ledger.timeline);
         let space = &self.addresses[want.space];
         let scene = Scene {
             want,

@@ -11,7 +11,6 @@ pub(super) use space::{Place, Room, Space};
 
 use super::grid::{Grid, SpaceId, Tier};
 use super::residency::TagId;
-use crate::placement::Lane;
 use crate::pool::{Error, Request};
 
 /// How many addresses an arena may have for small blocks and for large ones, in multiples of the
@@ -209,13 +208,6 @@ impl Addresses {
             .replace(space);
         self[space].arena = arena;
         true
-    }
-
-    /// Opens every hole whose lane has passed its epoch. `passed` gives each lane's progress.
-    pub fn open_holes(&mut self, passed: impl Fn(Lane) -> u64) {
-        for space in &mut self.spaces {
-            space.open_holes(&passed);
-        }
     }
 
     /// The granules of each live or pending block of a space.

@@ -4,7 +4,9 @@ use core::ops::Range;
 
 use super::{ArenaId, Purpose};
 use crate::placement::{Interval, IntervalId, Lane, Mark, Placement, lowest_start};
+use crate::pool::paged::Want;
 use crate::pool::paged::grid::{Grid, SpaceId};
+use crate::pool::timeline::Timeline;
 
 /// ```text
 /// | block |  hole  |    block     | hole |      frontier: never used yet      |
@@ -67,13 +69,17 @@ impl Space {
     #[inline]
     pub fn take_best_fit(
         &mut self,
-        lane: Lane,
-        size: u64,
-        align: u64,
+        &Want {
+            lane, size, align, ..
+        }: &Want,
+        prefers_own: bool,
         occupy: impl FnOnce(Range<usize>) -> bool,
     ) -> Option<IntervalId> {
-        let hole = self.placement.best_fit(lane, size, align)?;
-        let start = lowest_start(&self.placement[hole], size, align)?;
+        let own = prefers_own.then(|| self.placement.own_fit(lane, size, align));
+        let (hole, start) = own.flatten().or_else(|| {
+            let hole = self.placement.best_fit(lane, size, align)?;
+            Some((hole, lowest_start(&self.placement[hole], size, align)?))
+        })?;
         occupy(self.grid.run(start, size)).then(|| self.placement.take(hole, start, size))
     }
 
@@ -99,7 +105,8 @@ impl Space {
             _ => {
                 let gained = self.frontier;
                 self.frontier = self.placement.split(gained, end);
-                self.placement.release(gained, mark)
+                let hole = self.placement.release_clean(gained, mark);
+                inherited.map_or(hole, |mark| self.placement.remark(hole, mark))
             }
         };
         self.placement.take(hole, *start, size)
@@ -121,12 +128,25 @@ impl Space {
 
     /// Lets every lane have a part of a hole that no unfinished work has used.
     pub fn open_part(&mut self, hole: IntervalId, part: Range<u64>) {
-        let taken = self.placement.take(hole, part.start, part.end - part.start);
-        self.placement.release(taken, Mark::OPEN);
+        self.placement
+            .open_part(hole, part.start, part.end - part.start);
     }
 
-    pub(super) fn open_holes(&mut self, passed: impl Fn(Lane) -> u64) {
-        self.placement.open(passed);
+    pub fn open_holes(&mut self, timeline: &Timeline) {
+        timeline.open_holes(&mut self.placement);
+    }
+
+    /// Lets `asker` have room that other lanes hold but never used. That at the top matters most,
+    /// since the next page is mapped right above it.
+    pub fn open_clean_ends(&mut self, asker: Lane) {
+        let top = self.placement.below(self.frontier);
+        let is_anothers = |&id: &IntervalId| {
+            self.placement[id].mark().is_some() && !self.placement[id].is_free_for(asker)
+        };
+        if let Some(hole) = top.filter(is_anothers) {
+            self.placement.open_ends_of(hole);
+        }
+        self.placement.open_clean_ends(asker);
     }
 
     /// The place of `size` bytes at `start`, if the lane of `now` may have them all. The holes

@@ -1,17 +1,19 @@
 //! The owner of physical memory: every driver call on pages and ranges, kept in step with the
 //! [`PageTable`], and within the limit.
 
+mod idle;
 mod slots;
 mod supply;
 mod table;
 
 use alloc::vec::Vec;
 
+pub(super) use idle::{Idle, Leftover, Turn};
 pub(super) use slots::{Slots, Vacancy};
 pub(super) use supply::{Backing, Fill};
 #[cfg(feature = "std")]
 pub use table::{Backed, Change};
-pub(super) use table::{Idle, Leftover, Location, PageId, PageTable, SlotId, Turn};
+pub(super) use table::{Location, PageId, PageTable, SlotId};
 
 use super::grid::{Grid, SpaceId, Tier};
 use crate::pool::Stats;

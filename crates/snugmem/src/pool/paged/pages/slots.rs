@@ -230,19 +230,30 @@ impl Slots {
         slot == run.end
     }
 
+    /// Counts a block out, and calls `note` with the page of each of its slots.
     #[inline]
-    pub fn vacate(&mut self, run: Range<usize>, mark: Mark, vacancy: Vacancy, timeline: &Timeline) {
+    pub(super) fn vacate(
+        &mut self,
+        run: Range<usize>,
+        mark: Mark,
+        vacancy: Vacancy,
+        timeline: &Timeline,
+        mut note: impl FnMut(PageId),
+    ) {
         let (first, last) = (self.slot_of(run.start), self.slot_of(run.end - 1));
         self[first].vacate(mark, vacancy, timeline);
         self[last].vacate(mark, vacancy, timeline);
+        self[first].page.map(&mut note);
+        self[last].page.map(&mut note);
         // The block had these slots to itself, so no other lane's work is left on them.
         self.change_each(self[first].end()..last, |slot| {
             (slot.users, slot.last_use, slot.vacancy) = (0, mark, vacancy);
+            slot.page.map(&mut note);
         });
     }
 
     /// Gives every slot the vacancy that `change` says.
-    pub fn change_vacancies(&mut self, change: impl Fn(&Slot) -> Vacancy) {
+    pub fn change_vacancies(&mut self, mut change: impl FnMut(&Slot) -> Vacancy) {
         self.change_each(0..self.records.len(), |slot| slot.vacancy = change(slot));
     }
 
@@ -268,7 +279,7 @@ impl Slots {
 
     /// `run` begins where a slot does.
     #[inline]
-    fn change_each(&mut self, mut run: Range<usize>, change: impl Fn(&mut Slot)) {
+    fn change_each(&mut self, mut run: Range<usize>, mut change: impl FnMut(&mut Slot)) {
         while !run.is_empty() {
             let slot = &mut self[run.start];
             change(slot);

@@ -1,5 +1,6 @@
 //! Backing a place within the limit, and giving idle pages back.
 
+use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
 use core::ops::Range;
 
@@ -22,6 +23,8 @@ const PAGES_WORTH_ASKING: usize = 32;
 /// The pages that a place needs.
 #[derive(Debug, Default)]
 pub(in crate::pool::paged) struct Backing {
+    /// The granules that the block touches.
+    pub run: Range<usize>,
     /// Slots whose mapped page is idle, and only has to come home.
     pub claims: Vec<(usize, PageId)>,
     pub fills: Vec<Fill>,
@@ -119,51 +122,100 @@ impl<D: VirtualMemory> Pages<D> {
         for (slot, page) in backing.claims.iter().copied().chain(fills) {
             let space = want.space;
             self.table.move_home(page, SlotId { space, slot });
+            self.table.pages[page.index()].came_for = want.size;
         }
     }
 
-    /// Gives back the other tier's idle pages, so that the new pages stay within the limit, and as
-    /// far as is worthwhile within the tolerated waste.
+    /// Gives back idle pages in exchange for the new ones, as far as is worthwhile to stay within
+    /// the tolerated waste, and then as far as the limit demands.
+    ///
+    /// In that order, a limit changes nothing until the pool would pass it.
     fn make_room(
         &mut self,
         want: &Want,
         backing: &Backing,
         ledger: &mut Ledger,
     ) -> Result<(), Refusal> {
-        let bytes = (self.table).bytes(want.tier, backing.new_granules(Location::Device));
+        let granules = backing.new_granules(Location::Device);
+        let (bytes, counts) = (self.table.bytes(want.tier, granules), ledger.counts);
         if bytes == 0 {
             return Ok(());
         }
+        let mut most = ledger.limit;
         // Making many pages only to give them all back would starve others for nothing.
         let is_many = backing.new_fills(Location::Device).count() >= PAGES_WORTH_ASKING;
-        let counts = ledger.counts;
-        let mut short = (counts.held_bytes + bytes).saturating_sub(ledger.limit);
         if is_many || ledger.watches_device() {
-            short = short.max(bytes.saturating_sub(ledger.free_on(&self.device)));
-        }
-        if short > 0 {
-            self.shed_or_refuse(Some(want.tier), short, ledger)?;
+            most = most.min(
+                counts
+                    .held_bytes
+                    .saturating_add(ledger.free_on(&self.device)),
+            );
         }
         let peak_live = counts.peak_live_bytes.max(counts.live_bytes + want.size);
-        let tolerated = counts
-            .peak_held_bytes
-            .max(peak_live + peak_live / TOLERATED_WASTE);
-        let excess = (ledger.counts.held_bytes + bytes).saturating_sub(tolerated);
+        let tolerated = (counts.peak_held_bytes).max(peak_live + peak_live / TOLERATED_WASTE);
+        let over =
+            |bound: u64, ledger: &Ledger| (ledger.counts.held_bytes + bytes).saturating_sub(bound);
+        if over(most.min(tolerated), ledger) == 0 {
+            return Ok(());
+        }
+
+        let (spared, misfits) = (Some(want.tier), self.misfits(want, backing, ledger));
+        let own = (self.table).bytes(want.tier, misfits.iter().map(|it| it.granules).sum());
+        let short = over(most, ledger).saturating_sub(own);
+        if short > 0 && short > (self.table).idle_in_others(spared, Lane::OPEN, &ledger.timeline) {
+            return Err(Refusal::Short);
+        }
         let kept = KEPT_BYTES.max(peak_live / KEPT_FRACTION);
-        self.shed_others(Some(want.tier), excess, kept, ledger)?;
+        self.shed_others(spared, over(tolerated, ledger), kept, ledger)?;
+        let mut misfits = misfits.iter();
+        for bound in [tolerated, most] {
+            if bound == most {
+                self.shed_others(spared, over(most, ledger), 0, ledger)?;
+            }
+            while over(bound, ledger) > 0
+                && let Some(idle) = misfits.next()
+            {
+                self.release(idle.page, &mut ledger.counts)?;
+            }
+        }
         Ok(())
     }
 
+    /// Finished pages of the block's own tier that its backing has no use for, as they are too large.
+    fn misfits(&mut self, want: &Want, backing: &Backing, ledger: &Ledger) -> Vec<Idle> {
+        let planned = self.planned(want, backing);
+        let mut idle = (self.table).idle(
+            want.tier,
+            Lane::OPEN,
+            2 * backing.run.len(),
+            &ledger.timeline,
+        );
+        idle.retain(|it| it.location == Location::Device && !planned.contains(&it.page));
+        idle.sort_unstable_by_key(|it| (it.granules, it.turn));
+        idle
+    }
+
+    /// The pages that exist, and that a backing may rely on.
+    pub fn planned(&self, want: &Want, backing: &Backing) -> BTreeSet<PageId> {
+        let slots = &self.table[want.space];
+        let in_place = slots.touching(backing.run.clone());
+        let at_home = in_place.filter_map(|at| slots[at].page.filter(|_| slots[at].is_home));
+        let claimed = backing.claims.iter().map(|&(_, page)| page);
+        let borrowed = backing.fills.iter().filter_map(|fill| fill.page);
+        BTreeSet::from_iter(at_home.chain(claimed).chain(borrowed))
+    }
+
     /// How many granules a tier could make, if the other gave back its idle pages.
-    pub fn granules_in_room(&self, tier: Tier, ledger: &Ledger) -> usize {
+    pub fn granules_in_room(&mut self, tier: Tier, ledger: &Ledger) -> usize {
         let others = (self.table).idle_in_others(Some(tier), Lane::OPEN, &ledger.timeline);
         let bytes = ledger.room(&self.device).saturating_add(others);
         usize::try_from(bytes / self.table.granule(tier)).unwrap_or(usize::MAX)
     }
 
     /// The device bytes of a tier that `heir` could have now, idle or new.
-    pub fn bytes_on_offer(&self, tier: Tier, heir: Lane, ledger: &Ledger) -> u64 {
-        let new = self.table.bytes(tier, self.granules_in_room(tier, ledger));
+    pub fn bytes_on_offer(&mut self, tier: Tier, heir: Lane, ledger: &Ledger) -> u64 {
+        let granules = self.granules_in_room(tier, ledger);
+        let new = self.table.bytes(tier, granules);
         (self.table.idle_bytes(tier, heir, &ledger.timeline)).saturating_add(new)
     }
 
@@ -193,8 +245,8 @@ impl<D: VirtualMemory> Pages<D> {
         let mut shed = 0;
         for tier in Tier::except(spared) {
             if shed < bytes {
-                let idle = self.table.idle_bytes(tier, Lane::OPEN, &ledger.timeline);
                 let pages = (self.table).finished(tier, Location::Device, &ledger.timeline);
+                let idle = (self.table).bytes(tier, pages.iter().map(|it| it.granules).sum());
                 shed += self.shed(&pages, bytes - shed, idle.saturating_sub(kept), ledger)?;
             }
         }

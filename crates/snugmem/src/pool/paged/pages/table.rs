@@ -1,4 +1,4 @@
-//! Which page is mapped where, and which are idle. It makes no driver call.
+//! Which page is mapped where. It makes no driver call.
 //!
 //! A page stays mapped at each slot that it has served, until that slot needs another page. Only
 //! one of those slots, its home, may use it. Moving a page's home between them is bookkeeping, so
@@ -11,14 +11,14 @@
 //! ```
 
 use alloc::vec::Vec;
-use core::cmp::Reverse;
 use core::num::NonZeroU32;
-use core::ops::{Index, IndexMut};
+use core::ops::{Index, IndexMut, Range};
 
 use slab::Slab;
 
-use super::slots::{Slot, Slots};
-use crate::placement::Lane;
+use super::idle::IdleIndex;
+use super::slots::{Slot, Slots, Vacancy};
+use crate::placement::Mark;
 use crate::pool::paged::grid::{Grid, SpaceId, Tier};
 use crate::pool::timeline::Timeline;
 
@@ -48,36 +48,11 @@ pub(in crate::pool::paged) struct Page {
     pub home: Option<SlotId>,
     /// A slot is here if and only if it has this page.
     pub mappings: Vec<SlotId>,
-}
-
-/// What a block that takes an idle page would find on it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::pool::paged) enum Leftover {
-    Nothing,
-    /// Unfinished work of the block's own stream, which runs first.
-    OwnWork,
-}
-
-/// A page that no block is using.
-#[derive(Clone, Copy, Debug)]
-pub(in crate::pool::paged) struct Idle {
-    pub page: PageId,
-    pub granules: usize,
-    pub location: Location,
-    pub leftover: Leftover,
-    pub turn: Turn,
-}
-
-/// The order in which idle pages are borrowed or given back: first those that are the least
-/// likely to be wanted where they are. Best fit avoids high addresses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::pool::paged) enum Turn {
-    Homeless,
-    AtHome {
-        mappings: usize,
-        slot: Reverse<usize>,
-        space: SpaceId,
-    },
+    /// Whether it has the contents of a sleeping slot. Any other page with no home is idle: it was
+    /// just made, its home was mapped over, the driver would not take it back, or it is a spare.
+    pub is_saved: bool,
+    /// The size of the block for which it last came home.
+    pub came_for: u64,
 }
 
 /// The device pages of one tier.
@@ -106,10 +81,8 @@ pub(in crate::pool::paged) struct PageTable {
     granules: [u64; 2],
     /// By space.
     slots: Vec<Slots>,
-    pages: Slab<Page>,
-    /// A page is here if and only if it has neither a home nor the contents of a sleeping slot: it
-    /// was just made, its home was mapped over, the driver would not take it back, or it is a spare.
-    homeless: Vec<PageId>,
+    pub(super) pages: Slab<Page>,
+    pub(super) index: IdleIndex,
     /// By tier.
     pub on_device: [Backed; 2],
     /// The changes that nobody has taken yet, while somebody wants them.
@@ -122,7 +95,7 @@ impl PageTable {
             granules,
             slots: Vec::new(),
             pages: Slab::new(),
-            homeless: Vec::new(),
+            index: IdleIndex::default(),
             on_device: Default::default(),
             changes: None,
         }
@@ -144,79 +117,39 @@ impl PageTable {
         self.pages.iter().map(|(id, page)| (PageId::new(id), page))
     }
 
-    /// Whether `page` is idle and `heir` may have it now. The open lane stands for anyone.
+    /// Counts a freed block out of its slots, which keep their pages.
     #[inline]
-    pub fn offer(&self, page: PageId, heir: Lane, timeline: &Timeline) -> Option<Leftover> {
-        let Some(home) = self[page].home else {
-            return Some(Leftover::Nothing);
-        };
-        if self[home].is_kept() {
-            return None;
-        }
-        let mut unfinished = self[home].uses().filter(|&mark| !timeline.has_passed(mark));
-        unfinished.try_fold(Leftover::Nothing, |_, mark| {
-            (mark.lane == heir).then_some(Leftover::OwnWork)
-        })
+    pub fn vacate(
+        &mut self,
+        space: SpaceId,
+        run: Range<usize>,
+        mark: Mark,
+        vacancy: Vacancy,
+        timeline: &Timeline,
+    ) {
+        self.slots[space.index()].vacate(run, mark, vacancy, timeline, |page| {
+            self.index.note_free(page)
+        });
     }
 
-    /// The idle pages of a tier that `heir` may have now.
-    pub fn idle(&self, tier: Tier, heir: Lane, timeline: &Timeline) -> impl Iterator<Item = Idle> {
-        let at_home = self.pages().filter(|(_, page)| page.home.is_some());
-        let pages = (self.homeless.iter().map(|&id| (id, &self[id]))).chain(at_home);
-        let pages = pages.filter(move |(_, record)| record.tier == tier);
-        pages.filter_map(move |(page, record)| {
-            Some(Idle {
-                page,
-                granules: record.granules,
-                location: record.location,
-                leftover: self.offer(page, heir, timeline)?,
-                turn: record.home.map_or(Turn::Homeless, |home| Turn::AtHome {
-                    mappings: record.mappings.len(),
-                    slot: Reverse(home.slot),
-                    space: home.space,
-                }),
-            })
-        })
-    }
-
-    /// A tier's idle pages whose work has finished, in the order in which to part with them.
-    pub fn finished(&self, tier: Tier, location: Location, timeline: &Timeline) -> Vec<Idle> {
-        let idle = self.idle(tier, Lane::OPEN, timeline);
-        let mut pages: Vec<Idle> = idle.filter(|idle| idle.location == location).collect();
-        pages.sort_unstable_by_key(|idle| idle.turn);
-        pages
-    }
-
-    /// The device bytes of a tier that `heir` may have now.
-    pub fn idle_bytes(&self, tier: Tier, heir: Lane, timeline: &Timeline) -> u64 {
-        let idle = self.idle(tier, heir, timeline);
-        let on_device = idle.filter(|idle| idle.location == Location::Device);
-        self.bytes(tier, on_device.map(|idle| idle.granules).sum())
-    }
-
-    /// The same, summed over the tiers but `spared`.
-    pub fn idle_in_others(&self, spared: Option<Tier>, heir: Lane, timeline: &Timeline) -> u64 {
-        let tiers = Tier::except(spared);
-        tiers.map(|it| self.idle_bytes(it, heir, timeline)).sum()
-    }
-
-    /// The idle pages in `location` that would fit `at`, and are mapped nowhere.
-    #[cfg(feature = "std")]
-    pub fn spares(&self, location: Location, at: SlotId) -> impl Iterator<Item = PageId> {
-        let kind = (self[at.space].tier, location, self[at.space].width(at.slot));
-        self.homeless.iter().copied().rev().filter(move |&page| {
-            let page = &self[page];
-            (page.tier, page.location, page.granules) == kind && page.mappings.is_empty()
-        })
+    /// Lets go of the pages that a frozen arena kept in one of its spaces.
+    pub fn thaw(&mut self, space: SpaceId) {
+        self.slots[space.index()].change_vacancies(|slot| match slot.vacancy {
+            Vacancy::Frozen => {
+                slot.page.inspect(|&page| self.index.note_free(page));
+                Vacancy::Fresh
+            }
+            other => other,
+        });
     }
 
     /// Makes `at`, where `page` is mapped, its home.
     #[inline]
     pub fn move_home(&mut self, page: PageId, at: SlotId) {
-        match self.pages[page.index()].home.replace(at) {
-            Some(old) => self.set_home(old, false),
-            None => self.forget_homeless(page),
+        if let Some(old) = self.pages[page.index()].home.replace(at) {
+            self.set_home(old, false);
         }
+        self.index.note_change(page);
         self.set_home(at, true);
     }
 
@@ -224,7 +157,7 @@ impl PageTable {
     #[cfg(feature = "std")]
     pub fn begin_sleep(&mut self, at: SlotId, saved: Option<PageId>) {
         self[at].is_asleep = true;
-        saved.inspect(|&page| self.forget_homeless(page));
+        self.set_saved(saved, true);
     }
 
     /// Notes that `at` is awake, which makes its host page a spare one.
@@ -234,7 +167,7 @@ impl PageTable {
         if self[at].page.is_none() {
             self[at.space].part(at.slot);
         }
-        self.homeless.extend(saved);
+        self.set_saved(saved, false);
     }
 
     pub(super) fn add_space(&mut self, tier: Tier, grid: Grid) {
@@ -248,12 +181,14 @@ impl PageTable {
             granules,
             home: None,
             mappings: Vec::new(),
+            is_saved: false,
+            came_for: 0,
         }));
         if location == Location::Device {
             self.on_device[tier as usize].pages += 1;
             self.on_device[tier as usize].bytes += self.size_of(page);
         }
-        self.homeless.push(page);
+        self.index.add(page);
         page
     }
 
@@ -265,13 +200,14 @@ impl PageTable {
             self.on_device[tier as usize].pages -= 1;
             self.on_device[tier as usize].bytes -= bytes;
         }
-        self.forget_homeless(page);
+        self.index.note_change(page);
     }
 
     /// Notes that `page` is mapped from the granule of `at`, where there was none.
     pub(super) fn add_mapping(&mut self, page: PageId, at: SlotId) {
         let record = &mut self.pages[page.index()];
         record.mappings.push(at);
+        self.index.note_change(page);
         let slots = &mut self.slots[at.space.index()];
         slots.join(at.slot..at.slot + record.granules);
         slots[at.slot].page = Some(page);
@@ -285,8 +221,8 @@ impl PageTable {
         record.mappings.retain(|&slot| slot != at);
         if record.home.take_if(|home| *home == at).is_some() {
             self.set_home(at, false);
-            self.homeless.push(page);
         }
+        self.index.note_change(page);
         self[at].is_on_host = false;
         if !self[at].is_kept() && !self[at].is_asleep {
             self[at.space].part(at.slot);
@@ -311,9 +247,11 @@ impl PageTable {
         }
     }
 
-    fn forget_homeless(&mut self, page: PageId) {
-        if let Some(at) = self.homeless.iter().rposition(|&other| other == page) {
-            self.homeless.swap_remove(at);
+    #[cfg(feature = "std")]
+    fn set_saved(&mut self, page: Option<PageId>, is_saved: bool) {
+        if let Some(page) = page {
+            self.pages[page.index()].is_saved = is_saved;
+            self.index.note_change(page);
         }
     }
 
@@ -331,8 +269,7 @@ impl PageTable {
                 assert_eq!(slot.is_on_host, page.location == Location::Host);
             }
             assert!(page.home.is_none_or(|home| page.mappings.contains(&home)));
-            let listings = self.homeless.iter().filter(|&&other| other == id).count();
-            assert_eq!(listings, usize::from(page.home.is_none() && !is_saved(id)));
+            assert_eq!(page.is_saved, is_saved(id));
             mappings += page.mappings.len();
             if page.location == Location::Device {
                 on_device[page.tier as usize].pages += 1;
@@ -340,6 +277,7 @@ impl PageTable {
             }
         }
         assert_eq!(on_device, self.on_device);
+        self.check_index();
         let mapped = |slots: &Slots| slots.all().filter(|&at| slots[at].page.is_some()).count();
         assert_eq!(mappings, self.slots.iter().map(mapped).sum::<usize>());
     }
@@ -387,7 +325,10 @@ impl IndexMut<SlotId> for PageTable {
 }
 
 impl PageId {
-    fn new(index: usize) -> Self {
+    pub(super) const FIRST: Self = Self(NonZeroU32::MIN);
+    pub(super) const LAST: Self = Self(NonZeroU32::MAX);
+
+    pub(super) fn new(index: usize) -> Self {
         let number = u32::try_from(index + 1).ok().and_then(NonZeroU32::new);
         Self(number.expect("fewer than 2^32 pages"))
     }

@@ -1,30 +1,44 @@
 //! The policy: where a block goes when its best fit is not simply backed, and the driver calls
 //! that this takes. It reads the other owners, changes neither, and returns a [`Plan`].
 
+mod loads;
+mod scene;
 mod sizing;
 mod stock;
 mod survey;
 
-use core::ops::Range;
+use alloc::vec::Vec;
 
+use loads::Loads;
+pub(super) use scene::Scene;
 pub(super) use sizing::Job;
-use sizing::Sizing;
+use sizing::{FIRST_BYTES, Sizing};
 use survey::{Obstacle, Survey};
 
 use super::Want;
-use super::addresses::{Place, Room, Space};
+use super::addresses::{Place, Room};
 use super::grid::Tier;
-use super::pages::{Backing, Location, PageTable, Slots};
-use crate::placement::{IntervalId, Lane, align_up, highest_start, lowest_start};
+use super::pages::{Backing, Idle, Location, PageTable};
 use crate::pool::Error;
-use crate::pool::timeline::Timeline;
 
-/// Both ends of this many best-fitting holes are compared. More would save little driver time,
+/// This many best-fitting holes are compared. More would save little driver time,
 /// and fit worse.
-const HOLES_COMPARED: usize = 3;
+const HOLES_COMPARED: usize = 8;
+/// So many are looked at for a place that is mapped already, which is on the way of warm requests.
+const MAPPED_HOLES: usize = 3;
 /// While unfinished work rules out every place so far, this many holes are tried. A place beside
 /// another block wastes less than one in the middle of a hole.
 const HOLES_TRIED: usize = 16;
+/// Up to this fraction past the live peak, memory may be spent to save driver calls. Beyond it,
+/// calls are spent to save memory.
+const FAIR_WASTE: u64 = 64;
+/// A peak is usually made by a block with this many pages to map, and beside those calls a few
+/// more are little.
+const MANY_FILLS: usize = 16;
+/// Each byte of a new page excuses this many that are borrowed.
+const BORROWED_FOR_NEW: u64 = 4;
+/// A request that could wait instead compares this many holes for the tightest place.
+const HOLES_SQUEEZED: usize = 256;
 /// To save memory, a space may spread to this many times what the pool holds.
 const MOST_SPREAD: u64 = 2;
 
@@ -43,18 +57,6 @@ pub(super) struct Plan {
     pub used: usize,
 }
 
-/// What the planner looks at.
-#[derive(Clone, Copy)]
-pub(super) struct Scene<'a> {
-    pub want: &'a Want,
-    pub space: &'a Space,
-    pub is_frozen: bool,
-    pub table: &'a PageTable,
-    pub timeline: &'a Timeline,
-    /// `None` if only a place that needs no driver call will do.
-    pub sources: Option<Sources>,
-}
-
 /// Where the pages for gaps may come from, beyond the idle ones on the device. Sizes are in
 /// granules.
 #[derive(Clone, Copy, Debug)]
@@ -65,6 +67,12 @@ pub(super) struct Sources {
     inner_page: usize,
     /// Whether a new page ends where the block does, in place of leaving room for the next.
     is_tight: bool,
+    /// Whether the block shares no page with another, but for a single granule at each end.
+    is_apart: bool,
+    /// A gap gets new pages rather than borrowed ones if they add up to no more than this.
+    leeway: usize,
+    /// How far the pool can grow without a wasteful new peak.
+    fair_growth: usize,
     /// How much the device can make, if the host is to supply the rest.
     device_room: Option<usize>,
     /// How much of the idle host memory in the place is to give way.
@@ -75,9 +83,13 @@ pub(super) struct Sources {
 
 #[derive(Debug)]
 pub(super) struct Planner {
+    pub loads: Loads,
     /// By tier.
     sizing: [Sizing; 2],
     survey: Survey,
+    /// The bytes of borrowed pages that no growth excuses. A pool with nothing idle to spare may
+    /// borrow, for each request, the very pages that the next needs. A little more memory ends that.
+    churn: u64,
 }
 
 impl Planner {
@@ -85,8 +97,10 @@ impl Planner {
         let small = Sizing::for_small_blocks(granularity);
         let large = Sizing::for_large_blocks(granularity, page_size, limit)?;
         Ok(Self {
+            loads: Loads::new(!large.is_fixed()),
             sizing: [small, large],
             survey: Survey::default(),
+            churn: 0,
         })
     }
 
@@ -95,47 +109,72 @@ impl Planner {
         Tier::BOTH.map(|tier| self.sizing[tier as usize].granule)
     }
 
-    /// The usual sources for a request that needs the driver, in a pool that holds `held` bytes.
-    pub fn sources(&mut self, want: &Want, held: u64, job: &Job) -> Sources {
+    /// The usual sources for a request that needs the driver.
+    pub fn sources(&mut self, want: &Want, job: &Job) -> Sources {
         let sizing = &mut self.sizing[want.tier as usize];
-        sizing.observe(want.size, held);
+        sizing.observe(want.size, job.held);
+        let fair = job.peak_live + job.peak_live / FAIR_WASTE;
+        let growth_to = |bytes: u64| (bytes.saturating_sub(job.held) / sizing.granule) as usize;
         let [page, inner_page] = (sizing.page_sizes(job)).map(|it| (it / sizing.granule) as usize);
         Sources {
             page,
             inner_page,
             is_tight: false,
+            is_apart: false,
+            leeway: if self.churn > job.held {
+                growth_to(fair)
+            } else {
+                0
+            },
+            fair_growth: growth_to(fair.max(job.peak_held)),
             device_room: None,
             host_to_replace: 0,
-            most_spread: held.saturating_mul(MOST_SPREAD),
+            most_spread: job.held.saturating_mul(MOST_SPREAD),
         }
     }
 
     /// Notes a trim that has left `held` bytes, after which the next job may be of any size.
     pub fn restart(&mut self, held: u64) {
-        self.sizing.iter_mut().for_each(|it| it.restart(held));
+        if held < FIRST_BYTES {
+            self.sizing.iter_mut().for_each(Sizing::restart);
+            (self.loads, self.churn) =
+                (Loads::new(!self.sizing[Tier::Large as usize].is_fixed()), 0);
+        }
     }
 
-    /// Takes back a plan's buffers, so that the next needs no heap.
-    pub fn recycle(&mut self, plan: Plan) {
+    /// Notes that a plan was carried out. Its buffers are kept, so that the next needs no heap.
+    pub fn note_taken(&mut self, want: &Want, plan: Plan) {
+        let granule = self.sizing[want.tier as usize].granule;
+        for fill in &plan.backing.fills {
+            let bytes = granule * fill.granules.len() as u64;
+            self.churn = if fill.is_new {
+                self.churn.saturating_sub(BORROWED_FOR_NEW * bytes)
+            } else {
+                self.churn + bytes
+            };
+        }
         self.survey.backing = plan.backing;
+    }
+
+    /// Tells it the idle pages that the next plans may borrow.
+    pub fn restock(&mut self, idle: Vec<Idle>) {
+        self.survey.stock.refill(idle);
     }
 
     /// A good place that needs no driver call.
     pub fn mapped(&mut self, scene: &Scene<'_>) -> Option<Plan> {
-        let holes = scene.holes().take(HOLES_COMPARED);
-        let mut places = holes.flat_map(|hole| scene.ends(hole));
+        let mut places = scene.places().take(MAPPED_HOLES).flatten();
         places.find_map(|place| self.settle(scene, place))
     }
 
     /// The cheapest of a few good places.
     pub fn cheapest(&mut self, scene: &Scene<'_>) -> Option<Plan> {
-        self.take_stock(scene);
         let mut best = None;
-        for (tried, hole) in scene.holes().take(HOLES_TRIED).enumerate() {
+        for (tried, place) in scene.places().take(HOLES_TRIED).enumerate() {
             if tried >= HOLES_COMPARED && best.is_some() {
                 break;
             }
-            for place in scene.ends(hole) {
+            if let Some(place) = place {
                 keep_best(&mut best, self.survey.survey(scene, &place).ok(), place);
             }
         }
@@ -148,19 +187,37 @@ impl Planner {
             .or_else(|| self.slide(scene, top()))
     }
 
+    /// The last plan, or if that would make a wasteful peak, one whose pages end with the block.
+    pub fn cut_if_wasteful(&mut self, scene: &Scene<'_>, plan: Plan) -> Plan {
+        let growth = |plan: &Plan| plan.backing.new_granules(Location::Device);
+        let is_wasteful =
+            |it: &Sources| growth(&plan) > it.fair_growth && plan.backing.fills.len() >= MANY_FILLS;
+        let cut = scene.sources.filter(is_wasteful).and_then(|sources| {
+            let sources = Some(sources.tight());
+            self.settle(&Scene { sources, ..*scene }, plan.place.clone())
+        });
+        cut.filter(|cut| growth(cut) < growth(&plan))
+            .unwrap_or(plan)
+    }
+
     /// The place that needs the least new memory.
     ///
-    /// This looks at every hole that fits, so it is only for a request that would otherwise wait
-    /// or fail. At the top of the space idle pages of any size fit.
+    /// This looks at many holes, or as a last resort at all, so it is only for a request that would
+    /// otherwise wait or fail. At the top of the space idle pages of any size fit.
     pub fn tightest(&mut self, scene: &Scene<'_>) -> Option<Plan> {
-        self.take_stock(scene);
         let mut best = None;
         let consider = |survey: &mut Survey, best: &mut Option<_>, place| {
             let surveyed = survey.survey(scene, &place).ok();
             let score = surveyed.map(|_| (survey.made(Location::Device), survey.used));
             keep_best(best, score, place);
         };
-        for place in scene.holes().flat_map(|hole| scene.ends(hole)) {
+        let is_last_resort = scene.sources.is_some_and(|it| it.most_spread == u64::MAX);
+        let holes = scene.holes().take(if is_last_resort {
+            usize::MAX
+        } else {
+            HOLES_SQUEEZED
+        });
+        for place in holes.flat_map(|hole| scene.ends(hole)) {
             consider(&mut self.survey, &mut best, place);
         }
         if (scene.may_climb() || best.is_none())
@@ -174,7 +231,6 @@ impl Planner {
     /// The plan for this very place.
     #[cfg(feature = "std")]
     pub fn exactly(&mut self, scene: &Scene<'_>, place: Place) -> Option<Plan> {
-        self.take_stock(scene);
         self.settle(scene, place)
     }
 
@@ -195,11 +251,6 @@ impl Planner {
             Some(other) if made(&other, Location::Host) <= made(&plan, Location::Host) => other,
             _ => plan,
         }
-    }
-
-    fn take_stock(&mut self, scene: &Scene<'_>) {
-        let idle = (scene.table).idle(scene.want.tier, scene.heir(), scene.timeline);
-        self.survey.stock.refill(idle);
     }
 
     fn settle(&mut self, scene: &Scene<'_>, place: Place) -> Option<Plan> {
@@ -234,7 +285,17 @@ impl Sources {
     pub fn tight(self) -> Self {
         Self {
             is_tight: true,
+            leeway: 0,
             ..self
+        }
+    }
+
+    /// The same, but the block gets pages of its own. They waste nothing, so they can be larger.
+    pub fn apart(self) -> Self {
+        Self {
+            is_apart: true,
+            page: 2 * self.page,
+            ..self.tight()
         }
     }
 
@@ -252,88 +313,5 @@ impl Sources {
             device_room: Some(room),
             ..self.tight()
         }
-    }
-}
-
-impl Scene<'_> {
-    /// A run of quiet slots that has room for the block, in a hole of another lane.
-    ///
-    /// A hole takes the mark of each free beside it, so the large hole of a stream that always
-    /// lags never opens as a whole. Other streams would climb the space without end.
-    pub fn quiet_part(&self) -> Option<(IntervalId, Range<u64>)> {
-        let placement = self.space.placement();
-        (placement.lanes())
-            .filter_map(|lane| placement.largest(lane))
-            .filter(|&hole| !placement[hole].is_free_for(self.want.lane))
-            .find_map(|hole| Some((hole, self.quiet_addresses(hole)?)))
-    }
-
-    /// The lowest run of whole, quiet slots in `hole` that has room, to the run's end.
-    fn quiet_addresses(&self, hole: IntervalId) -> Option<Range<u64>> {
-        let (slots, grid) = (self.slots(), self.space.grid);
-        let inside = grid.within(&self.space.room_of(hole).addresses);
-        let has_room = |run: &Range<usize>| grid.bytes(run.len()) >= self.want.size;
-        let mut quiet = inside.start..inside.start;
-        for at in slots.touching(inside.clone()) {
-            let slot = &slots[at];
-            if inside.start <= at && slot.end() <= inside.end && slot.is_quiet(self.timeline) {
-                quiet.end = slot.end();
-            } else if has_room(&quiet) {
-                break;
-            } else {
-                quiet = slot.end()..slot.end();
-            }
-        }
-        has_room(&quiet).then(|| grid.address_of(quiet.start)..grid.address_of(quiet.end))
-    }
-
-    fn slots(&self) -> &Slots {
-        &self.table[self.want.space]
-    }
-
-    /// The lane whose unfinished work a borrowed page may have. A frozen arena accepts none,
-    /// because its graph can be replayed on any stream.
-    fn heir(&self) -> Lane {
-        match self.is_frozen {
-            true => Lane::OPEN,
-            false => self.want.lane,
-        }
-    }
-
-    /// Whether the block may go to the top of the space although it has a place lower down.
-    fn may_climb(&self) -> bool {
-        (self.sources).is_some_and(|sources| self.space.spread() < sources.most_spread)
-    }
-
-    /// Whether a slot's page may be unmapped. The driver does that at once, whatever work is
-    /// still using the address.
-    fn may_clear(&self, slot: usize) -> bool {
-        let slot = &self.slots()[slot];
-        !slot.is_kept() && slot.is_quiet(self.timeline)
-    }
-
-    /// The holes that the block fits in, best first.
-    fn holes(&self) -> impl Iterator<Item = IntervalId> {
-        self.space.placement().fits(self.want.lane, self.want.size)
-    }
-
-    /// The places at the low and the high end of a hole. The topmost hole has only the first, so
-    /// that it stays at the top, where it can grow.
-    fn ends(&self, hole: IntervalId) -> impl Iterator<Item = Place> {
-        let (interval, want) = (&self.space.placement()[hole], self.want);
-        let starts = [lowest_start, highest_start].map(|end| end(interval, want.size, want.align));
-        let count = if self.space.is_at_top(interval) { 1 } else { 2 };
-        let starts = starts.into_iter().take(count).flatten();
-        starts.map(move |start| Place {
-            room: self.space.room_of(hole),
-            start,
-        })
-    }
-
-    /// The lowest place in `room` that starts at `address` or above.
-    fn lowest(&self, address: u64, room: Room) -> Option<Place> {
-        let start = align_up(address, self.want.align)?;
-        let fits = start.checked_add(self.want.size)? <= room.addresses.end;
-        fits.then_some(Place { room, start })
     }
 }

@@ -8,9 +8,12 @@ use crate::pool::Error;
 /// The pages of small blocks.
 const SMALL_PAGE: u64 = 2 << 20;
 /// The pages of the other blocks are no larger than the job over this.
-const PAGES_IN_JOB: u64 = 224;
+const PAGES_IN_JOB: u64 = 208;
 /// Unfinished work rules places out, which leaves more holes.
 const PAGES_IN_BUSY_JOB: u64 = 336;
+/// Each busy stream has holes of its own, which no other can fill.
+const PAGES_WITH_MANY_LANES: u64 = 1024;
+const MANY_LANES: u64 = 4;
 /// Nor are they larger than all the memory that the pool could have over this, since near its limit waste
 /// costs more than driver calls do.
 const PAGES_IN_CAPACITY: u64 = 512;
@@ -18,18 +21,24 @@ const PAGES_IN_CAPACITY: u64 = 512;
 /// hint at its size, so its pages start at this fraction of the largest of them.
 const PAGES_IN_FIRST_BLOCK: u64 = 8;
 /// The first blocks are those that come while the pool holds less than this.
-const FIRST_BYTES: u64 = 256 << 20;
+pub(super) const FIRST_BYTES: u64 = 256 << 20;
 const FIRST_PAGES: [u64; 2] = [4 << 20, 16 << 20];
 
 /// What the size depends on.
 #[derive(Debug)]
 pub(in crate::pool::paged) struct Job {
+    pub held: u64,
+    pub peak_held: u64,
+    /// The most that has been live, or is about to be.
+    pub peak_live: u64,
     /// What the pool holds, or is about to.
     pub bytes: u64,
-    /// The most that it could hold.
+    /// The most that it could hold, once that has begun to matter.
     pub capacity: u64,
     /// Whether work on freed memory is unfinished.
     pub is_busy: bool,
+    /// On how many streams.
+    pub busy_lanes: u64,
 }
 
 /// The rule for one tier.
@@ -75,11 +84,13 @@ impl Sizing {
         }
     }
 
-    /// Notes a trim, after which the next job may be of any size.
-    pub(super) fn restart(&mut self, held: u64) {
-        if held < FIRST_BYTES {
-            self.largest_first_block = 0;
-        }
+    /// Notes that another job begins, which may be of any size.
+    pub(super) fn restart(&mut self) {
+        self.largest_first_block = 0;
+    }
+
+    pub(super) fn is_fixed(&self) -> bool {
+        self.fixed.is_some()
     }
 
     /// The size of a whole page, and of one deep inside a large block, where holes seldom end.
@@ -94,9 +105,11 @@ impl Sizing {
         } else {
             PAGES_IN_JOB
         };
-        let size = first
-            .max(job.bytes / pages)
-            .min(job.capacity / PAGES_IN_CAPACITY);
+        let size = match job.busy_lanes {
+            ..MANY_LANES => first.max(job.bytes / pages),
+            _ => job.bytes / PAGES_WITH_MANY_LANES,
+        };
+        let size = size.min(job.capacity / PAGES_IN_CAPACITY);
         let size = 1 << size.max(self.granule).ilog2();
         [size, size << u32::from(size <= most && !job.is_busy)]
     }

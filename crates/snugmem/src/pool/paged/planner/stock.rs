@@ -28,9 +28,8 @@ struct Shelf {
 }
 
 impl Stock {
-    pub(super) fn refill(&mut self, idle: impl Iterator<Item = Idle>) {
-        self.pages.clear();
-        self.pages.extend(idle);
+    pub(super) fn refill(&mut self, idle: Vec<Idle>) {
+        self.pages = idle;
         self.pages
             .sort_unstable_by_key(|idle| (idle.location, Reverse(idle.granules), idle.turn));
         self.shelves.clear();

@@ -22,9 +22,6 @@ const CREATE_COST: u64 = 16;
 const MAP_COST: u64 = 42;
 const UNMAP_COST: u64 = 26;
 const HOST_BYTES_PER_COST: u64 = 4000;
-/// After this many pages, a last new one is cut to the block. A peak is usually made by such a
-/// block, and beside its other calls one more is little.
-const MANY_FILLS: usize = 4;
 /// A page is deep inside a block when this many come before it and this many after.
 const DEEP: usize = 16;
 
@@ -56,8 +53,6 @@ impl Sources {
             self.page.min(needed)
         } else if fills >= DEEP && needed >= DEEP * self.page {
             self.inner_page
-        } else if fills >= MANY_FILLS && needed < self.page {
-            needed.next_power_of_two().min(most).min(self.page)
         } else if needed + slack >= self.page {
             self.page
         } else {
@@ -90,9 +85,12 @@ impl Survey {
         let run = slots.grid.run(place.start, scene.want.size);
         // Part of a granule may be a hole of another lane, which must not find our work there.
         let own = slots.grid.within(&place.room.addresses);
-        self.start_survey(run.end);
+        self.start_survey(&run);
         self.keep_homes(scene, &run);
-        let mut cost = self.claim_or_clear(scene, &run, &own)?;
+        let inside = slots
+            .grid
+            .within(&(place.start..place.start + scene.want.size));
+        let mut cost = self.claim_or_clear(scene, [&run, &inside, &own])?;
         let (Some(first), Some(last)) = (self.gaps.first(), self.gaps.last()) else {
             return Ok(cost);
         };
@@ -104,6 +102,14 @@ impl Survey {
         }
         for gap in 0..self.gaps.len() {
             let gap = self.gaps[gap].clone();
+            if sources.is_apart {
+                let start = inside.start.clamp(gap.start, gap.end);
+                let end = inside.end.clamp(start, gap.end);
+                for part in [gap.start..start, start..end, end..gap.end] {
+                    self.tile(part.clone(), part, sources);
+                }
+                continue;
+            }
             let bounds = widen(
                 scene,
                 &gap,
@@ -119,12 +125,13 @@ impl Survey {
         Ok(cost + MAP_COST * self.backing.fills.len() as u64 + CREATE_COST * made + on_host)
     }
 
-    fn start_survey(&mut self, reach: usize) {
+    fn start_survey(&mut self, run: &Range<usize>) {
         self.stock.start_survey();
+        self.backing.run = run.clone();
         self.backing.claims.clear();
         self.backing.fills.clear();
         self.gaps.clear();
-        (self.inherits_work, self.reach) = (false, reach);
+        (self.inherits_work, self.reach) = (false, run.end);
         (self.spilled, self.used, self.made) = (0, 0, [0; 2]);
     }
 
@@ -138,22 +145,28 @@ impl Survey {
         }
     }
 
-    /// Finds the claims and the gaps, and returns the cost of unmapping what is in the gaps.
+    /// Finds the claims and the gaps, and returns the cost of unmapping what is in the gaps. The
+    /// granules are those that the block touches, those that it fills, and those of its room.
     fn claim_or_clear(
         &mut self,
         scene: &Scene<'_>,
-        run: &Range<usize>,
-        own: &Range<usize>,
+        [run, inside, own]: [&Range<usize>; 3],
     ) -> Result<u64, Obstacle> {
         let (slots, mut cost, mut seen) = (scene.slots(), 0, run.start);
         let mut obstacle = None;
+        let is_apart = scene.sources.is_some_and(|sources| sources.is_apart);
         let mut to_replace = scene.sources.map_or(0, |sources| sources.host_to_replace);
         for at in slots.touching(run.clone()) {
             let slot = &slots[at];
             let (granules, is_own) = (slot.end() - at, own.start <= at && slot.end() <= own.end);
             let heir = if is_own { scene.heir() } else { Lane::OPEN };
             seen = slot.end();
-            if slot.is_on_host && granules <= to_replace && is_own && scene.may_clear(at) {
+            let is_inside = granules == 1 || inside.start <= at && slot.end() <= inside.end;
+            if is_apart && !is_inside && !slot.is_kept() {
+                if !scene.may_clear(at) {
+                    obstacle = Some(Obstacle(slot.end()));
+                }
+            } else if slot.is_on_host && granules <= to_replace && is_own && scene.may_clear(at) {
                 to_replace -= granules;
             } else if slot.is_home {
                 self.count(granules * usize::from(!slot.is_kept()), slot.is_on_host);
@@ -236,7 +249,8 @@ impl Survey {
     ) -> (usize, Location, Option<Idle>) {
         let new = sources.new_page(self.backing.fills.len(), needed, slack);
         let room = sources.device_room.unwrap_or(usize::MAX) - self.made(Location::Device);
-        if let Some(idle) = self.borrow(needed, slack, sources.page) {
+        let is_affordable = self.made(Location::Device) + needed.max(new) <= sources.leeway;
+        if !is_affordable && let Some(idle) = self.borrow(needed, slack, sources.page) {
             (idle.granules, Location::Device, Some(idle))
         } else if room > 0 {
             (new.min(room), Location::Device, None)

@@ -65,6 +65,7 @@ impl<D: VirtualMemory> Mover<'_, D> {
         Need {
             growth: bare.map(|at| self.bytes_at(at)).sum(),
             free: self.pages.device.available_memory().unwrap_or(u64::MAX),
+            idle: 0,
             spill: Allowance::Useless,
         }
     }
@@ -230,7 +231,10 @@ impl<D: VirtualMemory> Mover<'_, D> {
         let alike = Vec::from_iter(slots.chunk_by(|&a, &b| self.shape_at(a) == self.shape_at(b)));
         let mut copied = Vec::new();
         for slots in alike {
-            let pages = self.pages.table.spares(Location::Host, slots[0]);
+            let pages = self
+                .pages
+                .table
+                .spares(Location::Host, slots[0], &self.ledger.timeline);
             let pairs: Vec<(SlotId, PageId)> = slots.iter().copied().zip(pages).collect();
             assert_eq!(pairs.len(), slots.len(), "each slot has a host page");
             for batch in pairs.chunks(BATCH_BYTES.div_ceil(self.bytes_at(slots[0])) as usize) {
@@ -270,7 +274,11 @@ impl<D: VirtualMemory> Mover<'_, D> {
                 continue;
             }
             if self.page_at(at).is_none() {
-                let spare = self.pages.table.spares(Location::Device, at).next();
+                let spare = self
+                    .pages
+                    .table
+                    .spares(Location::Device, at, &self.ledger.timeline)
+                    .next();
                 let page = spare.map_or_else(|| self.make_spare(at, Location::Device), Ok)?;
                 self.pages.map(page, at, &mut self.ledger.counts)?;
                 self.pages.table.move_home(page, at);

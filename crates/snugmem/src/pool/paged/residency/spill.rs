@@ -1,8 +1,6 @@
 //! The host pages behind blocks for which the device has no room. They are slow to make, so they
 //! stay mapped after their block is freed.
 
-use alloc::collections::BTreeSet;
-
 use super::Residency;
 use crate::placement::Lane;
 use crate::pool::paged::grid::Tier;
@@ -45,10 +43,10 @@ pub(in crate::pool::paged) fn could_waiting_help(
     want: &Want,
     on_offer: u64,
     page_size: u64,
-    table: &PageTable,
+    table: &mut PageTable,
     Ledger { timeline, .. }: &Ledger,
 ) -> bool {
-    let idle = |heir| table.idle_in_others(Some(want.tier), heir, timeline);
+    let mut idle = |heir| table.idle_in_others(Some(want.tier), heir, timeline);
     let busy = idle(want.lane) - idle(Lane::OPEN);
     let nearly_fits = on_offer >= page_size && on_offer >= want.size.saturating_sub(2 * page_size);
     timeline.pending_for(want.lane) > 0 || busy >= page_size || nearly_fits
@@ -58,14 +56,13 @@ pub(in crate::pool::paged) fn could_waiting_help(
 /// only have had the wrong sizes.
 pub(in crate::pool::paged) fn would_remaking_help<D: VirtualMemory>(
     want: &Want,
-    pages: &Pages<D>,
+    pages: &mut Pages<D>,
     ledger: &Ledger,
 ) -> bool {
     let on_host = ledger.allowance.saturating_sub(ledger.counts.spilled_bytes);
     let on_device = pages.bytes_on_offer(want.tier, Lane::OPEN, ledger);
-    let idle = |tier| pages.table.idle(tier, Lane::OPEN, &ledger.timeline).next();
-    Tier::BOTH.into_iter().find_map(idle).is_some()
-        && want.size <= on_host.saturating_add(on_device)
+    let has_idle = |tier| !(pages.table.idle(tier, Lane::OPEN, 0, &ledger.timeline)).is_empty();
+    Tier::BOTH.into_iter().any(has_idle) && want.size <= on_host.saturating_add(on_device)
 }
 
 /// Counts that some slots' spilled bytes went from `before` to `after`, and warns of the first.
@@ -93,28 +90,35 @@ fn warn() {
 pub(in crate::pool::paged) fn need<D: VirtualMemory>(
     request: &Request,
     free: u64,
-    pages: &Pages<D>,
+    pages: &mut Pages<D>,
     ledger: &Ledger,
 ) -> Need {
-    let (tier, table) = (Tier::of(request.bytes), &pages.table);
-    let granule = table.granule(tier);
+    let tier = Tier::of(request.bytes);
+    let granule = pages.table.granule(tier);
     // One granule more, since the block need not start where one does.
     let bytes = (request.bytes.div_ceil(granule) + 1) * granule;
     let on_host = bytes.saturating_sub(pages.bytes_on_offer(tier, Lane::OPEN, ledger));
-    let on_host = on_host.max(table.granule(Tier::Small));
+    let on_host = on_host.max(pages.table.granule(Tier::Small));
     let allowance = ledger.counts.spilled_bytes + on_host;
     let spill = if !request.may_spill || pages.device.available_host_memory().is_none() {
         Allowance::Useless
     } else if on_host > host_room(&pages.device) {
         Allowance::HostIsFull
     } else if allowance > ledger.allowance {
-        Allowance::Needed(allowance)
+        // What the rest of the job needs is unknown, and an allowance is only a bound.
+        let ample = 2 * (allowance + ledger.counts.held_bytes);
+        let safe = ledger.counts.host_bytes + host_room(&pages.device) / 4 * 3;
+        Allowance::Advised(ample.min(safe).max(allowance))
     } else {
         Allowance::Useless
     };
+    let idle = pages
+        .table
+        .idle_in_others(None, Lane::OPEN, &ledger.timeline);
     Need {
-        growth: bytes.saturating_sub(table.idle_in_others(None, Lane::OPEN, &ledger.timeline)),
+        growth: bytes.saturating_sub(idle),
         free,
+        idle,
         spill,
     }
 }
@@ -129,17 +133,12 @@ impl Residency {
         pages: &mut Pages<D>,
         ledger: &mut Ledger,
     ) -> Result<(), Refusal> {
-        let (backing, table) = (&mut plan.backing, &pages.table);
-        if (backing.fills.iter()).all(|fill| fill.location == Location::Device) {
+        if (plan.backing.fills.iter()).all(|fill| fill.location == Location::Device) {
             return Ok(());
         }
+        let planned = pages.planned(want, &plan.backing);
+        let (backing, table) = (&mut plan.backing, &mut pages.table);
         let mut left = table.bytes(want.tier, backing.new_granules(Location::Host));
-        let slots = &table[want.space];
-        let in_place = slots.touching(slots.grid.run(plan.place.start, want.size));
-        let at_home = in_place.filter_map(|at| slots[at].page.filter(|_| slots[at].is_home));
-        let claimed = backing.claims.iter().map(|&(_, page)| page);
-        let borrowed = backing.fills.iter().filter_map(|fill| fill.page);
-        let planned = BTreeSet::from_iter(at_home.chain(claimed).chain(borrowed));
 
         let mut allowed = ledger.allowance;
         let unused = Tier::BOTH.map(|tier| {

@@ -12,20 +12,22 @@
 //!
 //! A fence follows the lane's stream, or the whole device: see [`Scope`].
 
-use alloc::collections::{BTreeMap, VecDeque};
+mod polling;
+
+use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 
 use super::{BlockId, Error};
-use crate::placement::{Lane, Mark};
-use crate::storage::{ComputeStorage, Fence, IoError, Progress, Stream};
-
-/// Polling records no more fences on a stream that has this many unfinished.
-const MOST_POLLED_FENCES: usize = 64;
+use crate::placement::{Lane, Mark, Placement};
+use crate::storage::{ComputeStorage, Fence, IoError, Stream};
 
 /// Idle lanes with device fences are forgotten when there are this many, or twice as many as the
 /// last time left.
 const FEWEST_TO_FORGET: usize = 64;
+
+/// A stream with fewer live blocks than this is taken to have only temporaries.
+const FEW_BLOCKS: u64 = 16;
 
 /// Whose work a lane's fences follow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,8 +51,16 @@ pub(crate) struct Timeline {
     forget_at: usize,
     /// The last stream that was allocated on, and its lane.
     recent: Option<(Stream, Lane)>,
-    /// The lanes with marks that have not passed, and some whose marks passed lately.
-    unfinished: Vec<Lane>,
+    /// The lanes with marks that have not passed, and some whose marks passed lately, in the order
+    /// in which to poll them.
+    unfinished: VecDeque<Lane>,
+    /// How many have joined those, at the front, since the last poll.
+    unpolled: usize,
+    /// A lane is here, under the serial of its oldest fence, if and only if it has one.
+    by_oldest_fence: BTreeMap<u64, Lane>,
+    /// The fences of all lanes.
+    fence_count: usize,
+    advances: Advances,
     /// Retired lanes that nothing refers to any more.
     unused: Vec<Lane>,
     /// A block appears here once for each fence that it waited for and that has passed.
@@ -95,8 +105,24 @@ struct Boundary {
     freed_bytes: u64,
 }
 
-/// A fence to wait for, and the mark that passes with it.
-pub(crate) type Awaited = (Arc<dyn Fence>, Mark);
+/// The lanes that passed an epoch lately, oldest first, for the tables that file things by mark.
+#[derive(Debug, Default)]
+struct Advances {
+    lanes: Vec<Lane>,
+    /// How many came before them.
+    forgotten: u64,
+}
+
+impl Advances {
+    /// It keeps no more than there are `lanes`, since looking at them all would be as quick.
+    fn add(&mut self, lane: Lane, lanes: usize) {
+        if self.lanes.len() >= lanes {
+            self.forgotten += self.lanes.len() as u64;
+            self.lanes.clear();
+        }
+        self.lanes.push(lane);
+    }
+}
 
 impl Timeline {
     pub(super) fn new(scope: Scope) -> Self {
@@ -109,7 +135,11 @@ impl Timeline {
             }],
             lanes: BTreeMap::new(),
             recent: None,
-            unfinished: Vec::new(),
+            unfinished: VecDeque::new(),
+            unpolled: 0,
+            by_oldest_fence: BTreeMap::new(),
+            fence_count: 0,
+            advances: Advances::default(),
             unused: Vec::new(),
             finished: Vec::new(),
             fault: None,
@@ -216,6 +246,24 @@ impl Timeline {
         mark.epoch <= self.passed(mark.lane)
     }
 
+    pub(super) fn lanes(&self) -> impl Iterator<Item = Lane> {
+        (0..self.tracks.len() as u32).map(Lane)
+    }
+
+    /// The lanes that have advanced since `seen` advances, which becomes their present count. `None`
+    /// if any lane may have.
+    pub(super) fn advanced_since(&self, seen: &mut u64) -> Option<&[Lane]> {
+        let Advances { lanes, forgotten } = &self.advances;
+        let known = core::mem::replace(seen, forgotten + lanes.len() as u64);
+        Some(&lanes[known.checked_sub(*forgotten)? as usize..])
+    }
+
+    /// Lets every lane have the holes whose work is known to be finished.
+    pub(super) fn open_holes(&self, placement: &mut Placement) {
+        let advanced = self.advanced_since(&mut placement.advances_seen);
+        placement.open(advanced, |lane| self.passed(lane));
+    }
+
     /// A mark that passes when all the work now queued on `lane` has finished.
     #[inline]
     pub(super) fn mark(&mut self, lane: Lane) -> Mark {
@@ -241,7 +289,8 @@ impl Timeline {
         }
         track.is_marked = true;
         if !core::mem::replace(&mut track.is_listed, true) {
-            self.unfinished.push(lane);
+            self.unfinished.push_front(lane);
+            self.unpolled += 1;
         }
         Mark {
             lane,
@@ -319,6 +368,14 @@ impl Timeline {
         }
     }
 
+    /// Whether `lane` is one of several busy ones, and has few blocks. Such a stream should reuse
+    /// what it freed before any better fit, since all that it touches is lost to the others.
+    #[inline]
+    pub(super) fn is_busy_consumer(&self, lane: Lane) -> bool {
+        let track = &self.tracks[lane.index()];
+        self.busy_lanes() > 1 && track.blocks < FEW_BLOCKS && !track.fences.is_empty()
+    }
+
     /// The pending bytes that `lane` cannot use until a fence passes.
     pub(super) fn pending_for(&self, lane: Lane) -> u64 {
         self.pending_bytes - self.tracks[lane.index()].fenced_bytes
@@ -345,187 +402,18 @@ impl Timeline {
             .push_back((mark.epoch, block));
     }
 
-    /// Ends the current epoch of `lane` with a fence, if anything carries its mark.
-    ///
-    /// Where no fence can be had the epoch simply goes on, and a later fence covers its marks.
-    pub(super) fn fence(
-        &mut self,
-        lane: Lane,
-        storage: &mut impl ComputeStorage,
-    ) -> Result<(), IoError> {
-        let track = &mut self.tracks[lane.index()];
-        let (true, Some(key), Some(fences)) = (track.is_marked, track.key, storage.fences()) else {
-            return Ok(());
-        };
-        self.fence_calls += 1;
-        let epoch = track.ended + 1;
-        let progress = match key {
-            (stream, Scope::Stream) => fences.record(stream),
-            (_, Scope::Device) => fences.record_device(),
-        };
-        match progress? {
-            Progress::Capturing => {}
-            Progress::Idle => self.pass(Mark { lane, epoch }),
-            Progress::Busy(fence) => {
-                let freed_bytes = track.end_epoch();
-                track.fenced_bytes += freed_bytes;
-                let serial = self.fence_calls;
-                track.fences.push_back(Boundary {
-                    fence,
-                    epoch,
-                    serial,
-                    freed_bytes,
-                });
-                self.add_pending(freed_bytes);
-            }
-        }
-        Ok(())
-    }
-
-    /// Asks which of the fences of `lane` have passed.
-    pub(super) fn query(&mut self, lane: Lane) -> Result<(), IoError> {
-        while let Some(oldest) = self.tracks[lane.index()].fences.front() {
-            self.fence_calls += 1;
-            if !oldest.fence.has_passed()? {
-                break;
-            }
-            self.pass(Mark {
-                lane,
-                epoch: oldest.epoch,
-            });
-        }
-        Ok(())
-    }
-
-    /// Notes that `mark` has passed, and all before it in its lane.
-    pub(super) fn pass(&mut self, mark: Mark) {
-        let track = &mut self.tracks[mark.lane.index()];
-        if mark.epoch > track.ended {
-            track.end_epoch();
-        }
-        track.passed = track.passed.max(mark.epoch);
-        while let Some(boundary) = track.fences.pop_front_if(|fence| fence.epoch <= mark.epoch) {
-            track.fenced_bytes -= boundary.freed_bytes;
-            self.pending_bytes -= boundary.freed_bytes;
-        }
-        while let Some((_, block)) = track.waiters.pop_front_if(|(at, _)| *at <= mark.epoch) {
-            self.finished.push(block);
-        }
-    }
-
-    /// Notes that the whole device has been waited for.
-    pub(crate) fn pass_all(&mut self) {
-        self.update(|timeline, lane| {
-            let epoch = timeline.tracks[lane.index()].ended + 1;
-            timeline.pass(Mark { lane, epoch });
-        });
-    }
-
-    /// Brings every unfinished lane up to date. Work that the driver says nothing sure about
-    /// stays unfinished, so a failure here matters only to a caller that must wait.
-    pub(super) fn poll(&mut self, storage: &mut impl ComputeStorage) {
-        self.fault = None;
-        self.update(|timeline, lane| {
-            let mut outcome = timeline.query(lane);
-            if timeline.tracks[lane.index()].fences.len() < MOST_POLLED_FENCES {
-                outcome = outcome.and(timeline.fence(lane, storage));
-            }
-            timeline.fault = timeline.fault.take().or(outcome.err());
-        });
-    }
-
-    /// Runs `advance` on each listed lane, and unlists those that it leaves finished.
-    fn update(&mut self, mut advance: impl FnMut(&mut Self, Lane)) {
-        let mut at = 0;
-        while let Some(&lane) = self.unfinished.get(at) {
-            advance(self, lane);
-            let track = &mut self.tracks[lane.index()];
-            track.is_listed = track.is_unfinished();
-            if track.is_listed {
-                at += 1;
-            } else {
-                self.unfinished.swap_remove(at);
-                self.recycle(lane);
-            }
-        }
-    }
-
-    /// Records the last fence of a stream, and never touches the stream again.
-    pub(crate) fn retire(
-        &mut self,
-        stream: Stream,
-        storage: &mut impl ComputeStorage,
-    ) -> Result<(), Error> {
-        // Without fences the pool never touches a stream, so there is nothing to stop.
-        let key = (stream, Scope::Stream);
-        let (Some(&lane), Some(_)) = (self.lanes.get(&key), storage.fences()) else {
-            return Ok(());
-        };
-        self.mark(lane);
-        self.fence(lane, storage)?;
-        let track = &mut self.tracks[lane.index()];
-        if track.is_marked {
-            return Err(Error::Capturing(stream));
-        }
-        track.key = None;
-        self.lanes.remove(&key);
-        self.recent = None;
-        self.update(|_, _| {});
-        Ok(())
-    }
-
-    /// Marks the work that may use the live blocks, for a pool that is about to end.
-    pub(super) fn mark_live(&mut self) {
-        for index in 1..self.tracks.len() {
-            if self.tracks[index].blocks > 0 {
-                self.mark(Lane(index as u32));
-            }
-        }
-    }
-
-    pub(super) fn is_finished(&self) -> bool {
-        !self
-            .unfinished_tracks()
-            .any(|(_, track)| track.is_unfinished())
-    }
-
-    pub(super) fn fence_count(&self) -> usize {
-        self.unfinished_tracks()
-            .map(|(_, track)| track.fences.len())
-            .sum()
-    }
-
-    /// The oldest fence, among those that are known to hold memory back if there are any.
-    ///
-    /// `asker`'s own fences come last, since it can already reuse what it freed.
-    pub(super) fn fence_to_await(&mut self, asker: Stream) -> Result<Option<Awaited>, IoError> {
-        let fences = self.unfinished_tracks().filter_map(|(lane, track)| {
-            let oldest = track.fences.front()?;
-            let has_own = track.fenced_bytes > 0 && self.stream_of(lane) != Some(asker);
-            let is_useless = !has_own && track.waiters.is_empty();
-            Some(((is_useless, oldest.serial), lane, oldest))
-        });
-        match fences.min_by_key(|&(order, ..)| order) {
-            Some((_, lane, at)) => Ok(Some((
-                Arc::clone(&at.fence),
-                Mark {
-                    lane,
-                    epoch: at.epoch,
-                },
-            ))),
-            None => self.fault.take().map_or(Ok(None), Err),
-        }
-    }
-
     /// Checks the timeline against the ledger's count of each lane's blocks, and of the bytes that
     /// wait for other streams.
     pub(super) fn check_invariants(&self, blocks: &BTreeMap<Lane, u64>, waiting_bytes: u64) {
         let mut pending_bytes = waiting_bytes;
+        let (mut by_oldest_fence, mut fence_count) = (BTreeMap::new(), 0);
+        let listed = BTreeSet::from_iter(&self.unfinished);
+        assert_eq!(listed.len(), self.unfinished.len());
         for (lane, track) in (0..).map(Lane).zip(&self.tracks).skip(1) {
             let is_known = track.key.is_some_and(|key| self.lanes[&key] == lane);
             assert_eq!(is_known, track.key.is_some());
             assert_eq!(track.blocks, blocks.get(&lane).copied().unwrap_or(0));
-            assert_eq!(track.is_listed, self.unfinished.contains(&lane));
+            assert_eq!(track.is_listed, listed.contains(&lane));
             assert!(track.is_listed || !track.is_unfinished());
             let is_unused = !is_known && track.blocks == 0 && !track.is_listed;
             assert_eq!(is_unused, self.unused.contains(&lane));
@@ -536,14 +424,14 @@ impl Timeline {
             assert_eq!(track.fenced_bytes, fenced);
             assert!(track.waiters.iter().all(|&(epoch, _)| epoch > track.passed));
             pending_bytes += fenced;
+            fence_count += track.fences.len();
+            by_oldest_fence.extend(track.fences.front().map(|oldest| (oldest.serial, lane)));
         }
+        assert_eq!(
+            (&self.by_oldest_fence, self.fence_count),
+            (&by_oldest_fence, fence_count)
+        );
         assert_eq!(self.pending_bytes, pending_bytes);
-    }
-
-    fn unfinished_tracks(&self) -> impl Iterator<Item = (Lane, &Track)> {
-        self.unfinished
-            .iter()
-            .map(|&lane| (lane, &self.tracks[lane.index()]))
     }
 }
 

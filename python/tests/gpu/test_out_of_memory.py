@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from .processes import RUN, Launcher, script
 from .tensors import GIB, LARGE, MIB, filled, holds, room_for, stall, statistic
 
 
@@ -47,6 +48,14 @@ def test_pending_memory_is_waited_for_at_the_limit() -> None:
             filled(768 * MIB, 255)
             side.synchronize()
             assert holds(sample, value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", ["tensor", "layer"])
+def test_offloading_every_other_one_makes_room(launcher: Launcher, unit: str) -> None:
+    report = launcher.python(*RUN, script("offload"), unit).report()
+    assert report["offloaded"] > 900 * MIB
+    assert report["last"] == 7
 
 
 @pytest.mark.slow

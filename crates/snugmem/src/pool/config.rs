@@ -52,7 +52,8 @@ impl Config {
     /// The size of the paged pool's large pages: a multiple of the device's granularity. A page
     /// is cut shorter where a whole one would not fit.
     ///
-    /// Smaller pages waste less and cost more driver calls. By default pages grow with the job.
+    /// Smaller pages waste less and cost more driver calls. By default pages grow with the job, and
+    /// the weights of a model get pages of their own. The chunked pool has no pages.
     pub fn page_size(mut self, bytes: u64) -> Self {
         self.page_size = Some(bytes);
         self

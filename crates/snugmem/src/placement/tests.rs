@@ -67,9 +67,9 @@ fn a_hole_serves_other_lanes_only_once_its_epoch_has_passed() {
     let block = allocate(&mut placement, 1, 100, 1).unwrap();
     placement.release(block, mark(1, 5));
     assert!(placement.best_fit(Lane(1), 100, 1).is_some());
-    placement.open(|_| 4);
+    placement.open(None, |_| 4);
     assert_eq!(placement.best_fit(Lane(2), 1, 1), None);
-    placement.open(|_| 5);
+    placement.open(None, |_| 5);
     assert!(placement.best_fit(Lane(2), 100, 1).is_some());
 }
 
@@ -160,7 +160,7 @@ proptest! {
                 Step::Free(_) => {}
                 Step::Pass { lane } => {
                     passed[lane as usize] += 1;
-                    placement.open(|lane| passed[lane.index()]);
+                    placement.open(None, |lane| passed[lane.index()]);
                     prop_assert!(intervals(&placement, region).iter().all(|interval| interval.lane != Lane(lane)));
                 }
             }
@@ -175,7 +175,7 @@ proptest! {
         for (id, _) in live {
             placement.release(id, Mark::OPEN);
         }
-        placement.open(|_| u64::MAX);
+        placement.open(None, |_| u64::MAX);
         prop_assert_eq!(intervals(&placement, region).len(), 1);
     }
 }

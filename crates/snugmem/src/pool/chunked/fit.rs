@@ -21,6 +21,8 @@ const SLIGHT_PADDING: u64 = 32;
 /// How good a use of a hole a block is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Fit {
+    /// It lies in front of an aligned block that must have its buffer to itself.
+    Barred,
     /// Its waste could not be undone: only rather than fail.
     Poor,
     /// Its waste can be undone by moving: only rather than give chunks back.
@@ -51,6 +53,7 @@ impl<S: ComputeStorage> Chunked<S> {
                     self.chunks.padding + unused <= self.chunks.peak_used / PADDING_ALLOWED;
                 is_slight || is_substantial && is_allowed
             }
+            Sharing::Nowhere if chunk.used > 0 => return Fit::Barred,
             Sharing::Nowhere => unused <= chunk.size / 4,
         };
         if is_good { Fit::Good } else { Fit::Poor }

@@ -2,6 +2,7 @@
 
 use snugmem::Config;
 
+use crate::seeded::Random;
 use crate::{GIB, MIB, SimBlock, SimPool, assert_clean, out_of_memory, pool_with};
 
 /// The tensors of 24 layers.
@@ -44,7 +45,13 @@ fn a_load_goes_on_while_each_tensor_is_converted_from_another() {
         let _source = pool.allocate(2 * bytes).unwrap();
         pool.allocate(bytes).unwrap()
     });
-    assert_eq!(waste_after_offloading(&pool, converted.collect()), 0);
+    // Those that fit in the room of a source share its pages.
+    let waste = waste_after_offloading(&pool, converted.collect());
+    assert!(
+        waste <= model(&LAYER).sum::<u64>() / 20,
+        "{} MiB",
+        waste / MIB
+    );
 }
 
 #[test]
@@ -57,6 +64,7 @@ fn a_model_that_replaces_another_cuts_its_pages_again() {
     // The first 16 blocks come before the load is recognised.
     let waste = waste_after_offloading(&pool, blocks);
     assert!(waste <= 8 * 32 * MIB, "{} MiB", waste / MIB);
+    drop(pool);
     assert_clean(&device);
 }
 
@@ -101,4 +109,35 @@ fn the_error_and_the_statistics_name_the_memory_that_survivors_keep() {
             .contains("The cause is 512.00 MiB of free room that live blocks keep")
     );
     assert!(!out_of_memory(pool.allocate(513 * MIB)).is_stranding_the_cause);
+}
+
+/// Keeps 200 blocks live, and replaces one at random `count` times.
+fn churn(pool: &SimPool, blocks: &mut Vec<SimBlock>, count: u64, size: impl Fn(u64) -> u64) {
+    let mut random = Random(count);
+    for _ in 0..count {
+        if blocks.len() == 200 {
+            blocks.swap_remove(random.below(200) as usize);
+        }
+        blocks.push(pool.allocate(size(random.below(1 << 28))).unwrap());
+    }
+}
+
+#[test]
+fn random_lifetimes_get_pages_of_their_own_until_sizes_repeat() {
+    let ((_, pool), mut blocks) = (pool_with(Config::new()), Vec::new());
+    churn(&pool, &mut blocks, 3000, |random| MIB + random);
+    pool.trim().unwrap();
+    let stats = pool.stats();
+    assert!(
+        stats.held_bytes <= stats.live_bytes * 101 / 100,
+        "{stats:?}"
+    );
+
+    blocks.clear();
+    (0..1000).for_each(|_| drop(pool.allocate(64 * MIB).unwrap()));
+    // Under thrift each of these would cut that block's pages again.
+    let before = pool.stats().maps;
+    (1..64).for_each(|mib| drop(pool.allocate(mib * MIB).unwrap()));
+    assert_eq!(pool.stats().maps, before);
+    pool.check_invariants();
 }

@@ -1,9 +1,9 @@
 //! One block's way through the pool, from its request to its free.
 //!
-//! The order is: pages of its own for a block of a load, the best fit if it is backed, another place
-//! that is mapped, memory whose fence turns out to have passed or that other streams never used,
-//! growth, the place that needs the least, and host memory. Between the last two the caller may
-//! wait for pending memory, and ask again.
+//! The order is: pages of its own for a block of a load or of a wasteful pool, the best fit if it
+//! is backed, another place that is mapped, memory whose fence turns out to have passed or that
+//! other streams never used, growth, the place that needs the least, and host memory. Between the
+//! last two the caller may wait for pending memory, and ask again.
 
 use super::addresses::{self, ArenaId, Purpose};
 use super::grid::{SpaceId, Tier};
@@ -29,7 +29,7 @@ impl<D: VirtualMemory> Paged<D> {
         terms: Terms<'_>,
     ) -> Result<Grant, Refusal> {
         let mut want = self.want(arena, request)?;
-        if want.tier == Tier::Large && self.planner.loads.is_loading() {
+        if want.tier == Tier::Large && self.planner.keeps_apart() {
             match self.place_apart(arena, request, want) {
                 Ok(Some(site)) => return Ok(self.grant(&want, request, site)),
                 Ok(None) | Err(Refusal::Short) => {}
@@ -149,7 +149,7 @@ impl<D: VirtualMemory> Paged<D> {
         }
     }
 
-    /// Places a block of a load on pages of its own, if that is worthwhile and there is room.
+    /// Places a block on pages of its own, if that is worthwhile and there is room.
     #[cold]
     fn place_apart(
         &mut self,
@@ -165,11 +165,12 @@ impl<D: VirtualMemory> Paged<D> {
         self.poll_some();
         self.addresses[want.space].open_clean_ends(want.lane);
         let sources = self.sources(&want).apart();
-        let (_, scene) = self.scene(&want, None);
-        if scene.is_in_larger_room() {
+        if self.planner.thrift.is_on() {
+            self.planner.thrift.note_request(want.size);
+        } else if self.scene(&want, None).1.is_in_larger_room() {
             return Ok(None);
         }
-        want.align = scene.alignment_apart();
+        want.align = self.scene(&want, None).1.alignment_apart();
         let plan = self.choose(&mut want, sources)?;
         self.supply(&want, plan).map(Some)
     }
@@ -332,7 +333,8 @@ impl<D: VirtualMemory> Paged<D> {
         let has_grown = plan.backing.new_granules(Location::Device) > 0;
         let site = self.commit(want, plan);
         if has_grown {
-            self.ledger.note_waste(want.size);
+            let unused = self.ledger.note_waste(want.size);
+            self.planner.note_growth(unused, &self.ledger.stats());
         }
         Ok(site)
     }

@@ -6,6 +6,7 @@ mod scene;
 mod sizing;
 mod stock;
 mod survey;
+mod thrift;
 
 use alloc::vec::Vec;
 
@@ -14,12 +15,13 @@ pub(super) use scene::Scene;
 pub(super) use sizing::Job;
 use sizing::{FIRST_BYTES, Sizing};
 use survey::{Obstacle, Survey};
+use thrift::Thrift;
 
 use super::Want;
 use super::addresses::{Place, Room};
 use super::grid::Tier;
 use super::pages::{Backing, Idle, Location, PageTable};
-use crate::pool::Error;
+use crate::pool::{Error, Stats};
 
 /// This many best-fitting holes are compared. More would save little driver time,
 /// and fit worse.
@@ -84,6 +86,7 @@ pub(super) struct Sources {
 #[derive(Debug)]
 pub(super) struct Planner {
     pub loads: Loads,
+    pub thrift: Thrift,
     /// By tier.
     sizing: [Sizing; 2],
     survey: Survey,
@@ -98,6 +101,7 @@ impl Planner {
         let large = Sizing::for_large_blocks(granularity, page_size, limit)?;
         Ok(Self {
             loads: Loads::new(!large.is_fixed()),
+            thrift: Thrift::default(),
             sizing: [small, large],
             survey: Survey::default(),
             churn: 0,
@@ -137,8 +141,22 @@ impl Planner {
     pub fn restart(&mut self, held: u64) {
         if held < FIRST_BYTES {
             self.sizing.iter_mut().for_each(Sizing::restart);
-            (self.loads, self.churn) =
-                (Loads::new(!self.sizing[Tier::Large as usize].is_fixed()), 0);
+            self.loads = Loads::new(!self.sizing[Tier::Large as usize].is_fixed());
+            (self.thrift, self.churn) = (Thrift::default(), 0);
+        }
+    }
+
+    /// Whether the next large block should have pages of its own.
+    #[inline]
+    pub fn keeps_apart(&self) -> bool {
+        self.loads.is_loading() || self.thrift.is_on()
+    }
+
+    /// Notes that the pool has grown, and has `unused` bytes that no block uses.
+    pub fn note_growth(&mut self, unused: u64, stats: &Stats) {
+        if !self.sizing[Tier::Large as usize].is_fixed() {
+            let peak = stats.peak_live_bytes + stats.pending_bytes;
+            (self.thrift).note_growth(stats.held_bytes, unused, peak, stats.live_blocks);
         }
     }
 

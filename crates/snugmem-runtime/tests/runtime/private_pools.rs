@@ -61,16 +61,16 @@ fn a_new_pool_does_not_keep_the_pages_of_an_old_one() {
 #[test]
 fn trimming_one_pool_waits_for_nothing_and_leaves_the_rest() {
     let process = with_pool();
-    process.free(process.in_pool(LEGACY, 200 * MIB));
-    process.free(process.allocate(LEGACY, 100 * MIB));
-    process.free(process.allocate_on_gpu(1, 100 * MIB));
+    process.free(process.in_pool(LEGACY, 256 * MIB));
+    process.free(process.allocate(LEGACY, 128 * MIB));
+    process.free(process.allocate_on_gpu(1, 128 * MIB));
     process.fake.hold(process.fake.stream(1, false));
     process.first().trim_pool(POOL).unwrap();
-    assert_eq!(process.fake.held_bytes(0), 300 * MIB);
+    assert_eq!(process.fake.held_bytes(0), 384 * MIB);
 
     process.first().release_pool(POOL).unwrap();
     (process.opened().try_for_each(|gpu| gpu.trim_pool(POOL))).unwrap();
-    assert_eq!([0, 1].map(|it| process.fake.held_bytes(it)), [100 * MIB; 2]);
+    assert_eq!([0, 1].map(|it| process.fake.held_bytes(it)), [128 * MIB; 2]);
     assert_eq!(process.fake.calls("cuEventSynchronize"), 0);
 }
 

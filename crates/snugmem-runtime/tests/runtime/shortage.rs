@@ -65,9 +65,9 @@ fn the_allowance_in_the_message_serves_the_request() {
         "CUDA out of memory. Tried to allocate 300.00 MiB. GPU 0 has a total capacity of 1.00 GiB, \
          of which 124.00 MiB is free. snugmem holds 900.00 MiB, with 900.00 MiB live and 0 B \
          pending, and 0 B is in use outside the pool. Tag \"default\": 900.00 MiB in 1 block. \
-         To serve it, spill to host memory: run with --spill 242MiB or more."
+         To serve it, spill to host memory: run with --spill 2220MiB."
     );
-    run(242 * MIB).unwrap();
+    run(2220 * MIB).unwrap();
 }
 
 #[test]

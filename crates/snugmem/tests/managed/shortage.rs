@@ -43,7 +43,7 @@ fn the_remedy_is_not_a_limit_that_is_already_set() {
 #[test]
 fn a_limit_in_a_remedy_is_never_rounded_down() {
     let remedy = Remedy::Limit(MIB + 1);
-    assert_eq!(remedy.to_string(), "raise the limit to 2MiB or more");
+    assert_eq!(remedy.to_string(), "raise the limit to 2MiB");
 }
 
 #[test]
@@ -159,6 +159,6 @@ fn a_hopeless_request_stops_waiting_though_frees_keep_coming() {
     *frees.0.lock().unwrap() = freed;
 
     out_of_memory(manager.reserve(LIMIT / 4, || {}));
-    // One for the fence that was unfinished at the start, and 64 more.
-    assert_eq!(manager.stats().waits, 65);
+    // One for the fence that was unfinished at the start, one for its stream, and 64 more.
+    assert_eq!(manager.stats().waits, 66);
 }

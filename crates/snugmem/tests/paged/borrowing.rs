@@ -17,6 +17,8 @@ fn left_by(mib: u64, idle: &[u64], page: u64) -> Vec<u64> {
         device.set_foreign_bytes(16 * GIB - pool.stats().held_bytes - mib * MIB);
         arena.allocate(mib * MIB).unwrap()
     }));
+    // From then on the limit decides the size of a page.
+    out_of_memory(pool.allocate(MIB));
     drop(blocks);
     device.set_foreign_bytes(0);
     pool.set_limit(512 * page * MIB).unwrap();

@@ -14,6 +14,7 @@ fn busy_streams_share_pages() {
         }
         assert!(pool.stats().held_bytes <= 1000 * bytes + 4 * MIB, "{bytes}");
         pool.check_invariants();
+        drop(pool);
         assert_clean(&device);
     }
 }

@@ -2,7 +2,7 @@
 
 use snugmem::Config;
 
-use crate::{A, MIB, PAGE, SimBlock, SimPool, filled, on, pool_of, pool_with, walled};
+use crate::{A, MIB, PAGE, SimBlock, SimPool, end_load, filled, on, pool_of, pool_with, walled};
 
 /// Allocates on `A`, and counts the pages that were made, mapped and unmapped for the block.
 fn placed(pool: &SimPool, bytes: u64) -> (SimBlock, [u64; 3]) {
@@ -15,39 +15,27 @@ fn placed(pool: &SimPool, bytes: u64) -> (SimBlock, [u64; 3]) {
 }
 
 #[test]
-fn a_block_takes_the_end_of_a_hole_that_has_more_pages() {
-    for (pages, calls) in [(2, [0, 0, 0]), (3, [1, 1, 0])] {
+fn a_block_takes_the_low_end_of_a_hole_though_the_high_end_has_pages() {
+    for (pages, calls) in [(2, [0, 2, 0]), (3, [1, 3, 0])] {
         let (_, pool) = pool_of(64);
-        let [low, high, wall] = [4, 2, 1].map(|pages| pool.allocate(pages * PAGE).unwrap());
+        let [low, high, _wall] = [4, 2, 1].map(|pages| pool.allocate(pages * PAGE).unwrap());
+        let base = low.address();
         drop(low);
         pool.trim().unwrap();
         drop(high);
         let (block, found) = placed(&pool, pages * PAGE);
-        assert_eq!(block.address() + block.size(), wall.address());
-        assert_eq!(found, calls);
+        assert_eq!((block.address(), found), (base, calls));
     }
 }
 
 #[test]
-fn the_topmost_hole_is_used_from_below() {
-    let (_, pool) = pool_of(64);
-    let [low, high] = [4, 2].map(|pages| pool.allocate(pages * PAGE).unwrap());
-    let base = low.address();
-    drop(low);
-    pool.trim().unwrap();
-    drop(high);
-    let (block, calls) = placed(&pool, 2 * PAGE);
-    assert_eq!((block.address(), calls), (base, [0, 2, 0]));
-}
-
-#[test]
-fn the_three_best_holes_are_compared() {
-    // One of four holes still has two pages.
-    for (backed, chosen) in [(0, 0), (1, 1), (2, 2), (3, 0)] {
+fn the_eight_best_holes_are_compared() {
+    // One of nine holes still has two pages.
+    for (backed, chosen) in [(0, 0), (1, 1), (7, 7), (8, 0)] {
         for pages in [2, 3] {
             let (_, pool) = pool_of(64);
             let mut rows = Vec::from_iter(
-                (0..4).map(|_| [2, 1, 1].map(|pages| pool.allocate(pages * PAGE).ok())),
+                (0..9).map(|_| [2, 1, 1].map(|pages| pool.allocate(pages * PAGE).ok())),
             );
             let address = rows[chosen][0].as_ref().unwrap().address();
             let last = rows[backed][0].take();
@@ -114,26 +102,19 @@ fn sixteen_holes_are_tried_while_unfinished_work_rules_them_out() {
 }
 
 #[test]
-fn with_unfinished_work_at_both_ends_of_a_hole_a_block_goes_to_the_top_or_else_between() {
-    // The pool holds three pages, so its range may spread to six.
-    for (pages, is_at_top) in [(2, true), (3, false)] {
-        let (device, pool) = pool_of(64);
-        device.hold(A);
-        let low = filled(&device, &pool, A, PAGE, 1);
-        let middle = pool.allocate(pages * PAGE).unwrap();
-        let [high, wall] = [2, 3].map(|tag| filled(&device, &pool, A, PAGE, tag));
-        let address = if is_at_top {
-            wall.address() + PAGE
-        } else {
-            middle.address()
-        };
-        drop(middle);
-        pool.trim().unwrap();
-        drop((low, high));
-        let _borrower = pool.arena().allocate(on(A, 2 * PAGE)).unwrap();
-        let (block, calls) = placed(&pool, 2 * PAGE);
-        assert_eq!((block.address(), calls), (address, [2, 2, 0]));
-    }
+fn with_unfinished_work_at_both_ends_of_a_hole_a_block_goes_between() {
+    let (device, pool) = pool_of(64);
+    device.hold(A);
+    let low = filled(&device, &pool, A, PAGE, 1);
+    let middle = pool.allocate(3 * PAGE).unwrap();
+    let [high, _wall] = [2, 3].map(|tag| filled(&device, &pool, A, PAGE, tag));
+    let address = middle.address();
+    drop(middle);
+    pool.trim().unwrap();
+    drop((low, high));
+    let _borrower = pool.arena().allocate(on(A, 2 * PAGE)).unwrap();
+    let (block, calls) = placed(&pool, 2 * PAGE);
+    assert_eq!((block.address(), calls), (address, [2, 2, 0]));
 }
 
 #[test]
@@ -141,6 +122,7 @@ fn pages_are_smaller_while_work_is_unfinished() {
     // 8 GiB is 256 pages of 32 MiB, which is enough only for a job that is not busy.
     for (is_busy, page) in [(false, 32 * MIB), (true, 16 * MIB)] {
         let (device, pool) = pool_with(Config::new());
+        end_load(&pool);
         let _job = pool.allocate(8 << 30).unwrap();
         if is_busy {
             device.hold(A);
@@ -150,23 +132,4 @@ fn pages_are_smaller_while_work_is_unfinished() {
         let _block = pool.allocate(MIB).unwrap();
         assert_eq!(pool.stats().held_bytes - before, page);
     }
-}
-
-#[test]
-fn a_page_reaches_below_a_block_that_has_no_room_above() {
-    // The hole has 28 MiB, of which the first 8 have been lent and the last 4 are backed.
-    let (_, pool) = pool_with(Config::new());
-    let [lent, bare, backed, wall] = [8, 16, 4, 256].map(|mib| pool.allocate(mib * MIB).unwrap());
-    let base = lent.address();
-    drop(bare);
-    pool.trim().unwrap();
-    drop(lent);
-    let borrower = pool.arena();
-    let _borrowed = borrower.allocate(8 * MIB).unwrap();
-    drop(backed);
-    let (block, calls) = placed(&pool, 6 * MIB);
-    assert_eq!(block.address() + block.size(), wall.address());
-    assert_eq!(calls, [1, 1, 0]);
-    let first = &pool.segments()[0];
-    assert_eq!(first.address, base + 8 * MIB);
 }

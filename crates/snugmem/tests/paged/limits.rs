@@ -24,7 +24,7 @@ fn out_of_memory_gives_the_state_of_the_pool() {
         report.to_string(),
         "out of memory: asked for 12.00 MiB with 5.00 MiB live, 3.00 MiB pending and \
          8.00 MiB held, under a limit of 16.00 MiB. Outside the pool: 0 B. \
-         Tag \"default\": 5.00 MiB in 1 block. To serve it, set spill to 6MiB or more."
+         Tag \"default\": 5.00 MiB in 1 block. To serve it, raise the limit to 64MiB."
     );
     assert_eq!(pool.stats().waits, 0, "no wait could have made room");
 

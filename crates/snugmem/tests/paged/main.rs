@@ -63,6 +63,13 @@ fn pool_with(config: Config) -> (SimDevice, SimPool) {
     (device, pool)
 }
 
+/// Ends the pool's first load, so that blocks share pages. It leaves one page of 2 MiB in use.
+fn end_load(pool: &SimPool) {
+    let arena = pool.arena();
+    arena.allocate_raw(300 * KIB).unwrap();
+    drop(arena.allocate(300 * KIB).unwrap());
+}
+
 /// Blocks of so many pages, and a block of one page above each, which keeps their holes apart.
 fn walled(pool: &SimPool, pages: &[u64]) -> (Vec<SimBlock>, Vec<SimBlock>) {
     let allocate = |pages| pool.allocate(pages * PAGE).unwrap();

@@ -3,7 +3,7 @@
 use snugmem::sim::SimDevice;
 use snugmem::{Config, PagedPool};
 
-use crate::{GIB, KIB, MIB, PAGE, SimPool, pool_with};
+use crate::{GIB, KIB, MIB, PAGE, SimPool, end_load, out_of_memory, pool_with};
 
 /// How many pages are made for a block of `bytes`, and their size in MiB.
 fn pages_for(pool: &SimPool, bytes: u64) -> (u64, u64) {
@@ -17,7 +17,9 @@ fn pages_for(pool: &SimPool, bytes: u64) -> (u64, u64) {
 }
 
 fn default_pool() -> SimPool {
-    pool_with(Config::new()).1
+    let (_, pool) = pool_with(Config::new());
+    end_load(&pool);
+    pool
 }
 
 #[test]
@@ -48,14 +50,15 @@ fn a_trim_that_leaves_under_256_mib_forgets_the_hint() {
         let pool = default_pool();
         let _kept = pool.allocate(kept * MIB).unwrap();
         pool.trim().unwrap();
+        end_load(&pool);
         assert_eq!(pages_for(&pool, MIB), (1, page));
     }
 }
 
 #[test]
 fn pages_grow_with_the_job() {
-    // With the new block, the second job has 224 pages of 32 MiB.
-    for (live, pages) in [(7 * GIB - 48 * MIB, 2), (7 * GIB - 32 * MIB, 1)] {
+    // With the new block, the second job has 208 pages of 32 MiB.
+    for (live, pages) in [(6608 * MIB, 2), (6624 * MIB, 1)] {
         let pool = default_pool();
         let _live = pool.allocate(live).unwrap();
         assert_eq!(pages_for(&pool, 32 * MIB), (pages, 32));
@@ -63,18 +66,33 @@ fn pages_grow_with_the_job() {
 }
 
 #[test]
-fn pages_are_small_beside_all_that_the_pool_could_hold() {
-    let pages = |config, foreign| {
+fn pages_are_small_beside_a_limit_that_a_request_has_met() {
+    for (limit, is_met, pages) in [
+        (8 * GIB - 1, false, 8),
+        (8 * GIB - 1, true, 16),
+        (8 * GIB, true, 8),
+    ] {
         let device = SimDevice::new(16 * GIB);
-        device.set_foreign_bytes(foreign);
-        pages_for(&PagedPool::with_config(device, config).unwrap(), 128 * MIB).0
-    };
-    assert_eq!(pages(Config::new().limit(8 * GIB), 0), 8);
-    assert_eq!(pages(Config::new().limit(8 * GIB - 1), 0), 16);
-    // Only a pool with headroom or an allowance asks what others have taken.
-    assert_eq!(pages(Config::new(), 10 * GIB), 8);
-    assert_eq!(pages(Config::new().headroom(PAGE), 10 * GIB), 16);
-    assert_eq!(pages(Config::new().spill(PAGE), 10 * GIB), 16);
+        let pool = PagedPool::with_config(device.clone(), Config::new().limit(limit)).unwrap();
+        end_load(&pool);
+        if is_met {
+            device.set_foreign_bytes(16 * GIB - PAGE);
+            out_of_memory(pool.allocate(MIB));
+            device.set_foreign_bytes(0);
+        }
+        assert_eq!(pages_for(&pool, 128 * MIB), (pages, 128));
+    }
+}
+
+#[test]
+fn with_an_allowance_they_are_small_beside_what_the_device_can_give() {
+    for (spill, pages) in [(0, 8), (PAGE, 16)] {
+        let device = SimDevice::new(16 * GIB);
+        device.set_foreign_bytes(10 * GIB);
+        let pool = PagedPool::with_config(device, Config::new().spill(spill)).unwrap();
+        end_load(&pool);
+        assert_eq!(pages_for(&pool, 128 * MIB), (pages, 128));
+    }
 }
 
 #[test]
@@ -93,14 +111,8 @@ fn a_chosen_size_holds_for_a_block_of_any_size() {
 }
 
 #[test]
-fn after_four_pages_the_last_is_cut_to_a_power_of_two() {
-    for (mib, pages) in [
-        (62, (4, 80)),
-        (82, (5, 82)),
-        (86, (5, 88)),
-        (98, (5, 100)),
-        (100, (5, 100)),
-    ] {
+fn the_last_of_many_pages_is_cut_if_it_would_make_a_wasteful_peak() {
+    for (mib, pages) in [(282, (15, 300)), (302, (16, 302)), (318, (16, 320))] {
         let (_, pool) = pool_with(Config::new().page_size(20 * MIB));
         assert_eq!(pages_for(&pool, mib * MIB), pages);
     }

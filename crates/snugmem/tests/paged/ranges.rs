@@ -64,20 +64,21 @@ fn with_holes(holes: &[u64], is_busy: bool) -> (SimPool, Vec<SimBlock>) {
 }
 
 #[test]
-fn a_page_that_fits_no_hole_goes_to_the_top_until_the_range_is_twice_what_is_held() {
-    for is_busy in [false, true] {
-        let (pool, walls) = with_holes(&[12; 3], is_busy);
-        let block = pool.allocate(on(A, 12 * MIB)).unwrap();
-        assert_eq!(block.address(), walls[2].address() + 4 * MIB);
-        let stats = pool.stats();
-        assert_eq!((stats.held_bytes, stats.waits), (28 * MIB, 0));
+fn a_busy_page_that_fits_no_hole_goes_to_the_top_until_the_range_is_twice_what_is_held() {
+    let (pool, walls) = with_holes(&[12; 3], true);
+    let block = pool.allocate(on(A, 12 * MIB)).unwrap();
+    assert_eq!(block.address(), walls[2].address() + 4 * MIB);
+    let stats = pool.stats();
+    assert_eq!((stats.held_bytes, stats.waits), (28 * MIB, 0));
 
-        // Now the page goes back, and one is made that fits.
-        let (pool, walls) = with_holes(&[12; 4], is_busy);
+    // Otherwise the page goes back, and one is made that fits.
+    for (holes, is_busy) in [(3, false), (4, true)] {
+        let (pool, walls) = with_holes(&vec![12; holes], is_busy);
         let block = pool.allocate(on(A, 12 * MIB)).unwrap();
         assert_eq!(block.address(), walls[0].address() - 12 * MIB);
         let stats = pool.stats();
-        assert_eq!((stats.held_bytes, stats.waits), (28 * MIB, is_busy.into()));
+        let held = (4 * holes as u64 + 12) * MIB;
+        assert_eq!((stats.held_bytes, stats.waits), (held, is_busy.into()));
     }
 }
 

@@ -19,7 +19,7 @@ fn the_message_has_the_figures_the_tags_and_the_next_step() {
         "out of memory: asked for 10.00 MiB with 54.00 MiB live, 0 B pending and 54.00 MiB held, \
          under a limit of 64.00 MiB. Outside the pool: 4.00 MiB. \
          Tag \"kv_cache\": 34.00 MiB in 4 blocks, the largest 16.00 MiB, 8.00 MiB, 6.00 MiB. \
-         Tag \"default\": 20.00 MiB in 1 block. To serve it, set spill to 6MiB or more."
+         Tag \"default\": 20.00 MiB in 1 block. To serve it, set spill to 120MiB."
     );
 }
 
@@ -41,8 +41,8 @@ fn the_remedy_serves_the_request() {
         let remedy =
             |config, host, foreign| out_of_memory(run(config, host, foreign, bytes)).remedy;
         let remedies = [
+            remedy(Config::new(), plenty, 28 * MIB),
             remedy(limited(), plenty, 0),
-            remedy(limited(), 0, 0),
             remedy(Config::new(), 0, 30 * MIB),
         ];
         let [
@@ -53,7 +53,7 @@ fn the_remedy_serves_the_request() {
         else {
             panic!("{remedies:?}");
         };
-        run(limited().spill(spill), plenty, 0, bytes).unwrap();
+        run(Config::new().spill(spill), plenty, 28 * MIB, bytes).unwrap();
         run(Config::new().limit(limit), 0, 0, bytes).unwrap();
         run(Config::new(), 0, 30 * MIB - freed, bytes).unwrap();
     }

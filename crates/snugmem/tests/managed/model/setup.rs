@@ -71,7 +71,7 @@ impl Setup {
         let device = self.device();
         let manager = make(device.clone(), self.config());
         let promises = Promises {
-            origin: has_chunks.then_some(0),
+            origin: None,
             ..self.promises()
         };
         let manager = Model::new(manager, &device, promises, reach).run(ops);

@@ -125,7 +125,7 @@ fn churn(pool: &SimPool, blocks: &mut Vec<SimBlock>, count: u64, size: impl Fn(u
 #[test]
 fn random_lifetimes_get_pages_of_their_own_until_sizes_repeat() {
     let ((_, pool), mut blocks) = (pool_with(Config::new()), Vec::new());
-    churn(&pool, &mut blocks, 3000, |random| MIB + random);
+    churn(&pool, &mut blocks, 6000, |random| MIB + random);
     pool.trim().unwrap();
     let stats = pool.stats();
     assert!(

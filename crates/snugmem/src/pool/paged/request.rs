@@ -333,10 +333,20 @@ impl<D: VirtualMemory> Paged<D> {
         let has_grown = plan.backing.new_granules(Location::Device) > 0;
         let site = self.commit(want, plan);
         if has_grown {
-            let unused = self.ledger.note_waste(want.size);
-            self.planner.note_growth(unused, &self.ledger.stats());
+            self.note_growth(want);
         }
         Ok(site)
+    }
+
+    /// Measures the waste beside a block that made the pool grow. Idle pages are no waste, but
+    /// counting them takes time, so that waits until the pool holds more than was ever live.
+    fn note_growth(&mut self, want: &Want) {
+        let stats = self.ledger.stats();
+        if stats.held_bytes >= stats.peak_live_bytes {
+            let idle = (self.pages.table).idle_in_others(None, Lane::OPEN, &self.ledger.timeline);
+            let unused = self.ledger.note_waste(want.size + idle);
+            self.planner.note_growth(unused, &stats);
+        }
     }
 
     /// Takes the place of a plan whose pages are all mapped. This cannot fail.

@@ -88,7 +88,7 @@ fn pending_blocks(device: &SimDevice, count: u64) -> Result<()> {
         pool.allocate(MIB)?.record_use(consumer)?;
     }
     let larger = (0..count).rev().map(|unfinished| {
-        device.advance(consumer, unfinished);
+        device.advance(consumer, unfinished as usize);
         Ok(pool.allocate(2 * MIB)?)
     });
     larger.collect::<Result<Vec<_>>>().map(drop)

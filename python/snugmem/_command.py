@@ -1,100 +1,79 @@
-"""The `snugmem` command: `run` is here, and the rest is in Rust."""
+"""The `snugmem` command. It is in Rust, but for what `run` does with a Python script."""
 
 import os
 import re
+import shutil
 import signal
 import sys
 
-from snugmem import _install, _native, _settings
+from snugmem import _imports, _install, _native, _torch
 from snugmem._messages import InstallError, say
-
-_USAGE = "Usage: snugmem run [OPTIONS] (SCRIPT | -m MODULE | -c CODE) [ARGS]..."
-_HELP = f"""\
-Run a Python program with snugmem as the GPU allocator of PyTorch and CuPy
-
-{_USAGE}
-
-The program runs as it does under `python`. The processes that it starts get snugmem too.
-
-Options:
-      --summary             Print each GPU's peaks and driver time at exit
-      --trace FILE          Record a trace for `snugmem replay`, gzipped if FILE ends in .gz;
-                            other ranks, children and GPUs add a suffix to the name
-      --spill SIZE          The host memory that may stand in for a full GPU's [default: none]
-      --headroom SIZE       The GPU memory to leave free [default: none, or 64MiB with --spill]
-      --release-after TIME  Give back memory that has stood idle this long, as in 30s or 5m
-      --limit SIZE          The most memory to hold on each GPU
-      --page-size SIZE      The size of the large pages, a multiple of 2MiB
-  -h, --help                Print help
-
-Each option can come from the environment, as in SNUGMEM_PAGE_SIZE.
-
-Exit status: the program's; 1 if snugmem cannot serve it; 2 bad usage."""
-
-_OPTIONS = {_settings.option(name): name for name in _settings.Settings._fields}
+from snugmem._settings import Settings
 
 
 def main() -> int:
     """Runs the command in `sys.argv`, and returns its exit status."""
-    args = sys.argv[1:]
-    if args[:1] == ["run"]:
-        return _run(args[1:])
-    if args == ["help", "run"]:
-        return _run(["--help"])
     # Python's own handler would wait for the native call to return.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    return _native.command(["snugmem", *args])
+    outcome = _native.command(["snugmem", *sys.argv[1:]])
+    if isinstance(outcome, int):
+        return outcome
+    settings, program = outcome
+    if program in (["-m"], ["-c"]):
+        say("error: name a script, a module or some code to run")
+        return 2
+    try:
+        return _run_python(settings, program) if _is_python(program[0]) else _run(settings, program)
+    except InstallError as error:
+        say(f"error: {error}")
+        return 1
 
 
-def _run(args: list[str]) -> int:
+def _is_python(word: str) -> bool:
+    """Whether a command line that starts with `word` is Python's, and names no program."""
+    if word.startswith("-") or word.endswith(".py"):
+        return True
+    if os.path.isdir(word):
+        return os.path.exists(os.path.join(word, "__main__.py")) or not shutil.which(word)
+    if not os.path.isfile(word):
+        # A pipe, as in `<(command)`.
+        return os.path.exists(word)
+    try:
+        with open(word, "rb") as file:
+            first = file.readline(256)
+    except OSError:
+        return False
+    if first.startswith(b"#!"):
+        return b"python" in first
+    return not first.startswith(b"\x7fELF") and not word.endswith(".sh")
+
+
+def _run(settings: Settings, program: list[str]) -> int:
+    """Replaces this process with a program that has the stand-in, and whose Pythons install."""
+    if sys.platform == "linux":
+        # Python ignores this signal, and a program would inherit that.
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    return _native.start_program(settings, program, [("PYTHONPATH", _install.python_path())])
+
+
+def _run_python(settings: Settings, arguments: list[str]) -> int:
     """Replaces this process with a plain `python`, which installs snugmem as any child does.
 
     So the program's arguments, signals, tracebacks and exit status are Python's own.
     """
-    try:
-        given, program = _parse(args)
-        if program[0] in ("-h", "--help"):
-            print(_HELP)
-            return 0
-        settings = _settings.resolve(given, _settings.option)
-    except ValueError as error:
-        say(f"error: {error}\n\n{_USAGE}")
-        return 2
-    try:
-        if sys.flags.ignore_environment or sys.flags.no_site:
-            raise InstallError(
-                "`run` works through PYTHONPATH, which Python's -E, -I and -S turn off: "
-                "leave that flag out, or call snugmem.install() in the program"
-            )
-        _install.check()
-    except InstallError as error:
-        say(f"error: {error}")
-        return 1
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        raise InstallError(
+            "`run` works through PYTHONPATH, which Python's -E, -I and -S turn off: "
+            "leave that flag out, or call snugmem.install() in the program"
+        )
+    program = [sys.executable, *_interpreter_options(), *arguments]
+    torch = _imports.locate("torch")
+    if "launches" in settings or (torch and _torch.read(torch).predates_shim):
+        return _run(settings, program)
+    _install.check()
     _install.hand_down(settings)
-    os.execv(sys.executable, [sys.executable, *_interpreter_options(), *program])
-
-
-def _parse(args: list[str]) -> tuple[dict[str, object], list[str]]:
-    """Splits the arguments into our settings and Python's command line."""
-    given: dict[str, object] = {}
-    rest = list(args)
-    while rest and not re.match(r"[^-]|-[mc]|(-|-h|--|--help)?$", rest[0]):
-        option, has_value, value = rest.pop(0).partition("=")
-        name = _OPTIONS.get(option)
-        if name is None:
-            raise ValueError(f"unknown option {option}; Python's own go before `-m snugmem`")
-        if has_value:
-            given[name] = value
-        elif name == "summary":
-            given[name] = True
-        elif rest and not rest[0].startswith("-"):
-            given[name] = rest.pop(0)
-        else:
-            raise ValueError(f"{option} needs a value")
-    if rest in ([], ["--"], ["-m"], ["-c"]):
-        raise ValueError("name a script, a module or some code to run")
-    return given, rest
+    os.execv(sys.executable, program)
 
 
 def _interpreter_options() -> list[str]:

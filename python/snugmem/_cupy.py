@@ -26,6 +26,7 @@ def attach(cupy: ModuleType) -> None:
     vars(cupy)["_default_memory_pool"] = pool
     cuda.set_allocator(pool.malloc)
     _announce_captures(cuda)
+    _native.declare_cache()
     # CUDA is unusable in a forked child, and may be gone when the last arrays are dropped.
     os.register_at_fork(after_in_child=_native.abandon_blocks)
     atexit.register(_native.abandon_blocks)

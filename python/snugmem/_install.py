@@ -3,7 +3,7 @@
 import os
 import sys
 
-from snugmem import _cupy, _imports, _native, _reports, _settings, _torch
+from snugmem import _cupy, _imports, _native, _reports, _settings, _stand_in, _torch
 from snugmem._messages import InstallError, say_once
 from snugmem._settings import Settings
 
@@ -32,7 +32,7 @@ def install(
     A setting that is left out comes from the environment, as in `SNUGMEM_PAGE_SIZE`.
 
     Args:
-        limit: The most memory to hold on each GPU, in bytes or as in `"16GiB"`.
+        limit: The most memory to hold on each GPU, in bytes or as in `"16GiB"` or `"80%"`.
         page_size: The size of the large pages: a multiple of 2 MiB. Smaller pages waste less and
             cost more driver calls.
         spill: The most host memory that may stand in for each GPU's when that is full. A
@@ -66,6 +66,10 @@ def install(
             "CUDA has started with other settings: "
             "call snugmem.install() before the first use of the GPU"
         )
+    if _stand_in.is_on() and _native.is_served_elsewhere():
+        raise InstallError(
+            "CUDA has started: call snugmem.install() before the first use of the GPU"
+        )
     check()
     _activate(settings)
     hand_down(settings)
@@ -95,33 +99,37 @@ def check() -> None:
         raise InstallError("snugmem serves PyTorch and CuPy on Linux only: run the job without it")
     if torch := _imports.locate("torch"):
         _torch.prepare(torch)
-    elif not _imports.locate("cupy"):
-        say_once(f"{sys.executable} has neither PyTorch nor CuPy, so there is nothing to manage")
+    elif not _imports.locate("cupy") and not _stand_in.is_on():
+        say_once(
+            f"{sys.executable} has neither PyTorch nor CuPy, so there is nothing to manage; "
+            "other libraries need `snugmem run -- python SCRIPT`"
+        )
 
 
 def hand_down(settings: Settings) -> None:
     """Sets the environment so that every Python started from here calls `inherit`."""
-    _reports.claim(settings)
-    settings.export()
+    _settings.export(settings)
+    os.environ["PYTHONPATH"] = python_path()
+
+
+def python_path() -> str:
+    """The `PYTHONPATH` with which a Python calls `inherit`."""
     paths = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
-    others = [path for path in paths if path != _STARTUP_FOLDER]
-    os.environ["PYTHONPATH"] = os.pathsep.join([_STARTUP_FOLDER, *others])
+    return os.pathsep.join([_STARTUP_FOLDER, *(path for path in paths if path != _STARTUP_FOLDER)])
 
 
 def _activate(settings: Settings) -> None:
     global _active
     if settings == _active:
         return
-    _native.configure(
-        settings.limit,
-        settings.page_size,
-        settings.spill,
-        settings.headroom,
-        settings.release_after,
-    )
+    try:
+        _native.configure(settings)
+    except OSError as error:
+        raise InstallError(f"{error}: choose another file for the trace") from None
     if _active is None:
-        os.register_at_fork(after_in_child=_native.note_fork)
-        _imports.when_imported("torch", _torch.attach)
+        if _stand_in.is_on():
+            _stand_in.publish_pool()
+        _imports.when_imported("torch", _torch.attach, before=_torch.choose_backend)
         _imports.when_imported("cupy", _cupy.attach)
-    _reports.start(settings)
+        _reports.finish_at_exit()
     _active = settings

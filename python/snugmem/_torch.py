@@ -4,10 +4,15 @@ import os
 import re
 import sys
 from types import ModuleType
+from typing import TYPE_CHECKING
 
-from snugmem import _imports, _native
+from snugmem import _imports, _native, _stand_in
 from snugmem._messages import InstallError, say_once
 
+if TYPE_CHECKING:
+    from snugmem._shim.torch_build import TorchBuild
+
+_BACKEND_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
 _CONF_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 _INSTALL_EARLIER = (
@@ -19,15 +24,40 @@ _CUDA_BUILD = "install a CUDA build (see https://pytorch.org/get-started), or ru
 _is_attached = False
 
 
-def prepare(init_file: str) -> str | None:
-    """The shim for the PyTorch with this `__init__.py`, or None if it needs none."""
+def read(init_file: str) -> "TorchBuild":
+    """The PyTorch with this `__init__.py`."""
     # Every child process imports this module, and few need these.
     from pathlib import Path
 
-    from snugmem._shim import cache
     from snugmem._shim.torch_build import TorchBuild
 
-    build = TorchBuild.read(Path(init_file).parent)
+    return TorchBuild.read(Path(init_file).parent)
+
+
+def prepare(init_file: str) -> str | None:
+    """The shim for the PyTorch with this `__init__.py`, or None if it needs none."""
+    torch = sys.modules.get("torch")
+    if not _stand_in.is_on():
+        shim = _shim_or_refusal(read(init_file))
+    elif any("cudaMallocAsync" in os.environ.get(variable, "") for variable in _CONF_VARIABLES):
+        # The stand-in serves that back end.
+        return None
+    else:
+        shim = _shim_if_any(init_file)
+    if shim and torch and not _is_attached and torch.cuda.is_initialized():
+        raise InstallError(f"PyTorch has already started CUDA: {_INSTALL_EARLIER}")
+    return shim
+
+
+def choose_backend(torch: ModuleType) -> None:
+    """Before its import, spares a PyTorch that can have the shim the back end that `run` chose."""
+    if _stand_in.has_set(_BACKEND_VARIABLE) and _shim_if_any(str(torch.__file__)):
+        del os.environ[_BACKEND_VARIABLE]
+
+
+def _shim_or_refusal(build: "TorchBuild") -> str | None:
+    from snugmem._shim import cache
+
     if build.hip:
         raise InstallError(
             f"PyTorch {build.version} is a ROCm build, and snugmem serves only NVIDIA GPUs: "
@@ -39,10 +69,22 @@ def prepare(init_file: str) -> str | None:
             raise InstallError(f"{problem}: {_CUDA_BUILD}")
         say_once(f"{problem}, so only CuPy is served; for PyTorch too, install a CUDA build")
         return None
-    torch = sys.modules.get("torch")
-    if torch and not _is_attached and torch.cuda.is_initialized():
-        raise InstallError(f"PyTorch has already started CUDA: {_INSTALL_EARLIER}")
+    if build.predates_shim:
+        raise InstallError(
+            f"snugmem.install() needs PyTorch 2.11 or later, and this is {build.version}: "
+            "start the job with `python -m snugmem run`, which serves any version"
+        )
     return str(cache.find_or_compile(build))
+
+
+def _shim_if_any(init_file: str) -> str | None:
+    """Under the stand-in, a PyTorch that cannot have the shim is served all the same."""
+    try:
+        build = read(init_file)
+        return _shim_or_refusal(build) if build.cuda and not build.predates_shim else None
+    except InstallError as error:
+        say_once(f"PyTorch is served through the driver's interface, because {error}")
+        return None
 
 
 def attach(torch: ModuleType) -> None:
@@ -51,6 +93,7 @@ def attach(torch: ModuleType) -> None:
     if not _is_attached and (shim := prepare(str(torch.__file__))):
         _load(shim)
         _is_attached = True
+        _native.declare_cache()
         _report_unneeded_settings()
 
 
@@ -58,8 +101,7 @@ def _load(shim: str) -> None:
     import ctypes
 
     try:
-        # The shim links to no copy of snugmem: it must share this one with CuPy and `stats`.
-        ctypes.CDLL(_native.__file__, mode=ctypes.RTLD_GLOBAL)
+        _stand_in.publish_pool()
         install = ctypes.CDLL(shim).snugmem_torch_install
     except (OSError, AttributeError) as error:
         raise InstallError(

@@ -82,10 +82,10 @@ def test_signals_reach_the_program(machine, number):
 @pytest.mark.parametrize(
     ("args", "env", "named"),
     [
-        ([], {}, "name a script"),
+        ([], {}, "<PROGRAM>"),
         (["-m"], {}, "name a script"),
-        (["--trace"], {}, "--trace needs a value"),
-        (["--trace", "-c", "pass"], {}, "--trace needs a value"),
+        (["--trace"], {}, "a value is required for '--trace"),
+        (["--trace", "-c", "pass"], {}, "--trace"),
         (["--sumary", "job.py"], {}, "unknown option --sumary"),
         (["--page-size", "3MiB", "job.py"], {}, "'3MiB' for --page-size"),
         (["--page-size=0", "job.py"], {}, "'0' for --page-size"),

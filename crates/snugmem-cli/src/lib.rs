@@ -8,7 +8,7 @@
 mod args;
 mod bar;
 mod explain;
-mod size;
+mod job;
 mod text;
 
 use std::ffi::OsString;
@@ -21,7 +21,7 @@ use snugmem_trace::{
 };
 
 use args::{Command, Input, ReplayArgs};
-pub use size::{SizeError, parse as parse_size, show as show_size};
+pub use job::Job;
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
@@ -35,22 +35,24 @@ enum Error {
     Page(PathBuf, io::Error),
     #[error("the page would replace {0:?}, which is the input: choose another name")]
     PageOverInput(PathBuf),
+    #[error("{0}")]
+    Usage(String),
     #[error("cannot write the output: {0}")]
     Output(#[from] io::Error),
 }
 
-/// Runs the command, and returns its exit status. `args` begins with the program's name.
-///
-/// `callers_own` names and describes the subcommands that the caller has handled itself, for the
-/// help to list.
-pub fn run(
-    args: impl IntoIterator<Item = OsString>,
-    callers_own: &[(&'static str, &'static str)],
-) -> u8 {
-    let listed = callers_own
-        .iter()
-        .map(|&(name, about)| clap::Command::new(name).about(about));
-    let mut grammar = Command::command().subcommands(listed);
+/// What is left to do after a command.
+#[derive(Debug)]
+pub enum Outcome {
+    /// To end with this status.
+    Exit(u8),
+    /// To become the program of `run`, which the Python package may do in its own way.
+    Run(Job),
+}
+
+/// Runs the command. `args` begins with the program's name.
+pub fn run(args: impl IntoIterator<Item = OsString>) -> Outcome {
+    let mut grammar = Command::command();
     let parsed = grammar
         .try_get_matches_from_mut(args)
         .and_then(|matches| Command::from_arg_matches(&matches));
@@ -59,29 +61,36 @@ pub fn run(
         Err(error) => {
             // Help and the version arrive here too. A closed pipe is no reason to fail them.
             let _ = error.print();
-            if error.use_stderr() { 2 } else { 0 }
+            Outcome::Exit(if error.use_stderr() { 2 } else { 0 })
         }
     }
 }
 
-fn execute(command: Command, grammar: clap::Command) -> u8 {
+fn execute(command: Command, grammar: clap::Command) -> Outcome {
     let outcome = match command {
+        Command::Run(args) => match Job::new(args) {
+            Ok(job) => return Outcome::Run(job),
+            Err(problem) => Err(Error::Usage(problem)),
+        },
         Command::Explain(args) => explain::run(&args),
         Command::Completions { shell } => completions(shell, grammar),
         Command::Replay(args) => replay(args),
         Command::Devices => text::devices(&mut io::stdout()).map_err(Error::from),
     };
     match outcome {
-        Ok(()) => 0,
-        Err(Error::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => 0,
+        Ok(()) => Outcome::Exit(0),
+        Err(Error::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => Outcome::Exit(0),
         Err(error) => {
             // If this fails too, the exit status is all that is left to say it with.
             let _ = writeln!(io::stderr(), "error: {error}");
-            match error {
+            Outcome::Exit(match error {
                 Error::Replay(error) if error.is_bad_usage() => 2,
                 Error::Replay(_) | Error::Page(..) | Error::Output(_) => 1,
-                Error::BadTrace(_) | Error::Explain(_) | Error::PageOverInput(_) => 2,
-            }
+                Error::BadTrace(_)
+                | Error::Explain(_)
+                | Error::PageOverInput(_)
+                | Error::Usage(_) => 2,
+            })
         }
     }
 }

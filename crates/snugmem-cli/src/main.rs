@@ -2,6 +2,11 @@
 
 use std::process::ExitCode;
 
+use snugmem_cli::Outcome;
+
 fn main() -> ExitCode {
-    snugmem_cli::run(std::env::args_os(), &[]).into()
+    ExitCode::from(match snugmem_cli::run(std::env::args_os()) {
+        Outcome::Exit(status) => status,
+        Outcome::Run(job) => job.start(&[]),
+    })
 }

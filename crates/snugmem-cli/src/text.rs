@@ -2,9 +2,7 @@
 
 use std::io::{self, Write};
 
-use snugmem_trace::{Device, Report, Trace};
-
-use crate::size;
+use snugmem_trace::{Device, Report, Trace, show_size};
 
 pub(crate) fn report(out: &mut impl Write, report: &Report) -> io::Result<()> {
     let simulated = report.device == Device::Sim;
@@ -19,7 +17,7 @@ pub(crate) fn report(out: &mut impl Write, report: &Report) -> io::Result<()> {
         ""
     };
     writeln!(out, "device  {}{note}", report.device)?;
-    match report.limit_bytes.map(size::show) {
+    match report.limit_bytes.map(show_size) {
         Some(limit) => writeln!(out, "pool    {}, within {limit}\n", report.pool)?,
         None => writeln!(out, "pool    {}\n", report.pool)?,
     }
@@ -34,13 +32,13 @@ pub(crate) fn report(out: &mut impl Write, report: &Report) -> io::Result<()> {
         |name, value: String, meaning: &str| writeln!(out, "{name:<11} {value:>11}   {meaning}");
     row(
         "live",
-        size::show(live),
+        show_size(live),
         "the most that the job had allocated at once",
     )?;
     if pending > 0 {
         row(
             "pending",
-            size::show(pending),
+            show_size(pending),
             "freed, but still in use on a busy stream",
         )?;
     }
@@ -49,9 +47,9 @@ pub(crate) fn report(out: &mut impl Write, report: &Report) -> io::Result<()> {
         "the most taken from the device: {:.3} times live",
         share(held)
     );
-    row("held", size::show(held), &meaning)?;
+    row("held", show_size(held), &meaning)?;
     if report.peak_spilled_bytes > 0 {
-        let spilled = size::show(report.peak_spilled_bytes);
+        let spilled = show_size(report.peak_spilled_bytes);
         row(
             "spilled",
             spilled,
@@ -59,11 +57,11 @@ pub(crate) fn report(out: &mut impl Write, report: &Report) -> io::Result<()> {
         )?;
     }
     let meaning = format!("held but not in use: {:.1}% of live", 100.0 * share(waste));
-    row("waste", size::show(waste), &meaning)?;
+    row("waste", show_size(waste), &meaning)?;
     if let Some(bytes) = report.driver_peak_bytes {
         row(
             "driver peak",
-            size::show(bytes),
+            show_size(bytes),
             "the fall in the free memory that the driver reports",
         )?;
     }
@@ -72,7 +70,7 @@ pub(crate) fn report(out: &mut impl Write, report: &Report) -> io::Result<()> {
             "to close holes (waits for the whole device: {})",
             report.barriers
         );
-        row("copied", size::show(report.copied_bytes), &meaning)?;
+        row("copied", show_size(report.copied_bytes), &meaning)?;
     }
     let meaning = if simulated {
         "in all, modelled on an NVIDIA H200"
@@ -95,7 +93,7 @@ pub(crate) fn recording(out: &mut impl Write, trace: &Trace, is_chosen: bool) ->
     let (Some(gpu), Some(held)) = (trace.gpu(), trace.recorded_peak_held_bytes()) else {
         return Ok(());
     };
-    let held = size::show(held);
+    let held = show_size(held);
     writeln!(out, "\nIn the snapshot, PyTorch held {held} on GPU {gpu}.")?;
     let gpus = Vec::from_iter(trace.gpus().map(|gpu| gpu.to_string()));
     if gpus.len() > 1 && !is_chosen {
@@ -113,8 +111,8 @@ pub(crate) fn devices(out: &mut impl Write) -> io::Result<()> {
     for device in Device::ALL {
         match device.probe() {
             Ok(info) => {
-                let total = info.total_bytes.map(size::show);
-                let memory = match (total, info.available_bytes.map(size::show)) {
+                let total = info.total_bytes.map(show_size);
+                let memory = match (total, info.available_bytes.map(show_size)) {
                     (Some(total), Some(free)) => format!("{total}, of which {free} is free"),
                     (Some(total), None) => total,
                     (None, _) if *device == Device::Sim => "any size, set with --limit".to_owned(),

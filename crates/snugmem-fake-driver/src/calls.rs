@@ -9,6 +9,7 @@ use std::ptr;
 use snugmem::cuda::internal::Driver;
 use snugmem::{ComputeStorage, IoError};
 
+use crate::allocators::DEFAULT_POOL;
 use crate::machine::*;
 use crate::streams::{Event, query, wait};
 
@@ -31,20 +32,30 @@ macro_rules! calls {
             }
         )*
 
-        /// The driver's table, less one function.
-        pub fn without(missing: &str) -> Result<Driver, IoError> {
-            let find = |name: &str| match name {
-                _ if name == missing => ptr::null(),
+        fn find(name: &str) -> *const c_void {
+            match name {
                 "cuGetErrorName" => cuGetErrorName as *const c_void,
                 "cuCtxPopCurrent_v2" => cuCtxPopCurrent_v2 as *const c_void,
                 "cuThreadExchangeStreamCaptureMode" => cuThreadExchangeStreamCaptureMode as *const c_void,
                 $(stringify!($name) => $name as *const c_void,)*
                 _ => ptr::null(),
-            };
-            // SAFETY: each function takes what the driver's does, in the same places.
-            unsafe { Driver::new(find) }
+            }
         }
     };
+}
+
+/// The driver's table, less one function.
+pub fn without(missing: &str) -> Result<Driver, IoError> {
+    // SAFETY: each function takes what the driver's does, in the same places.
+    unsafe {
+        Driver::new(|name| {
+            if name == missing {
+                ptr::null()
+            } else {
+                find(name)
+            }
+        })
+    }
 }
 
 // These three are never made to fail, since their callers could do nothing about that.
@@ -61,7 +72,7 @@ extern "C" fn cuGetErrorName(status: Status, name: &mut *const c_char) -> Status
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxPopCurrent_v2(context: &mut usize) -> Status {
-    *context = CONTEXTS.with_borrow_mut(Vec::pop).unwrap_or(0);
+    *context = CONTEXTS.with_borrow_mut(|stack| stack.pop()).unwrap_or(0);
     0
 }
 
@@ -84,7 +95,7 @@ calls! { it;
     cuDevicePrimaryCtxRetain(context: Out<usize>, device: i32) { give(context, device as usize + 1) }
     cuDevicePrimaryCtxRelease_v2(_device: i32) { Ok(()) }
 
-    cuCtxGetCurrent(context: Out<usize>) { give(context, current().map_or(0, |gpu| gpu + 1)) }
+    cuCtxGetCurrent(current: Out<usize>) { give(current, context()) }
     cuCtxSetCurrent(context: usize) { CONTEXTS.with_borrow_mut(|stack| give(stack.last_mut(), context)) }
     cuCtxPushCurrent_v2(context: usize) {
         CONTEXTS.with_borrow_mut(|stack| stack.push(context));
@@ -114,13 +125,17 @@ calls! { it;
         it.begin_capture(stream);
         Ok(())
     }
-    cuStreamEndCapture(stream: u64, _graph: u64) { it.end_capture(stream).map_err(|_| CAPTURE_INVALIDATED) }
+    cuStreamEndCapture(stream: u64, graph: Out<u64>) {
+        _ = give(graph, it.stream(stream)?.capture.unwrap_or(0));
+        it.end_capture(stream).map_err(|_| CAPTURE_INVALIDATED)
+    }
     cuStreamIsCapturing(stream: u64, status: Out<u32>) { give(status, it.is_capturing(stream)?.into()) }
     cuStreamGetCaptureInfo_v2(
-        stream: u64, status: Out<u32>, id: Out<u64>, _graph: u64, nodes: Out<*const u64>, count: Out<usize>
+        stream: u64, status: Out<u32>, id: Out<u64>, graph: Out<u64>, nodes: Out<*const u64>, count: Out<usize>
     ) {
         let stream = it.stream(stream)?;
-        _ = (give(id, stream.capture.unwrap_or(0)), give(nodes, stream.tail.as_ptr()), give(count, stream.tail.len()));
+        _ = [id, graph].map(|out| give(out, stream.capture.unwrap_or(0)));
+        _ = (give(nodes, stream.tail.as_ptr()), give(count, stream.tail.len()));
         give(status, stream.capture.is_some().into())
     }
     cuGraphNodeGetDependencies(node: u64, nodes: *mut u64, count: &mut usize) {
@@ -185,12 +200,70 @@ calls! { it;
         it.page(handle)?.references += 1;
         give(page, handle)
     }
-    cuMemAlloc_v2() { Err(NOT_SUPPORTED) }
     cuMemAllocManaged() { Err(NOT_SUPPORTED) }
-    cuMemFree_v2() { Err(NOT_SUPPORTED) }
-    cuMemHostAlloc() { Err(NOT_SUPPORTED) }
-    cuMemFreeHost() { Err(NOT_SUPPORTED) }
-    cuMemsetD8Async() { Err(NOT_SUPPORTED) }
+    cuMemHostAlloc(pointer: Out<*mut u64>, bytes: usize, _flags: u32) { give(pointer, vec![0; bytes / 8].leak().as_mut_ptr()) }
+    cuMemFreeHost() { Ok(()) }
+
+    // What only the stand-in and the programs under it call.
+    cuGetProcAddress(name: *const c_char, function: Out<usize>, version: i32, flags: u64) {
+        // SAFETY: the caller gives a C string.
+        give(function, by_version(unsafe { CStr::from_ptr(name) }, version, flags))
+    }
+    cuGetProcAddress_v2(name: *const c_char, function: Out<usize>, version: i32, flags: u64, _found: usize) {
+        // SAFETY: the caller gives a C string.
+        give(function, by_version(unsafe { CStr::from_ptr(name) }, version, flags))
+    }
+    cuDeviceTotalMem_v2(bytes: Out<u64>, device: i32) { give(bytes, it.gpus[device as usize].capacity) }
+    cuDevicePrimaryCtxGetState(_device: i32, _flags: usize, is_active: Out<i32>) { give(is_active, 1) }
+    cuDevicePrimaryCtxReset_v2(device: i32) { it.reset(device as usize) }
+    cuCtxEnablePeerAccess() { Ok(()) }
+    cuStreamGetCtx(stream: u64, context: Out<usize>) { give(context, it.stream(stream)?.gpu + 1) }
+    cuMemAlloc() { Err(NOT_SUPPORTED) }
+    cuMemAlloc_v2(address: Out<u64>, bytes: u64) { give(address, it.allocate(bytes)?) }
+    cuMemAlloc_v9() { Err(NOT_SUPPORTED) }
+    cuMemAllocPitch_v2() { Err(INVALID_VALUE) }
+    cuMemAllocAsync(address: Out<u64>, bytes: u64) { give(address, it.allocate(bytes)?) }
+    cuMemAllocAsync_ptsz(address: Out<u64>, bytes: u64) { give(address, it.allocate(bytes)?) }
+    cuMemAllocFromPoolAsync(address: Out<u64>, bytes: u64) { give(address, it.allocate(bytes)?) }
+    cuMemFree_v2(address: u64) { it.free(address) }
+    cuMemFreeAsync(address: u64) { it.free(address) }
+    cuMemFreeAsync_ptsz(address: u64) { it.free(address) }
+    cuArrayCreate_v2(array: Out<u64>, bytes: &u64) { give(array, it.allocate(*bytes)?) }
+    cuDeviceGetDefaultMemPool(pool: Out<u64>, device: i32) { give(pool, DEFAULT_POOL + device as u64) }
+    cuDeviceGetMemPool(pool: Out<u64>, device: i32) {
+        give(pool, *it.allocators.current_pools.get(&device).unwrap_or(&(DEFAULT_POOL + device as u64)))
+    }
+    cuDeviceSetMemPool(device: i32, pool: u64) {
+        it.allocators.current_pools.insert(device, pool);
+        Ok(())
+    }
+    cuMemPoolCreate(pool: Out<u64>) { give(pool, it.streams.next_number() << 16) }
+    cuMemPoolDestroy(pool: u64) {
+        it.allocators.current_pools.retain(|_, current| *current != pool);
+        Ok(())
+    }
+    cuMemPoolGetAttribute(_pool: u64, _attribute: u32, value: Out<u64>) { give(value, 0) }
+    cuMemPoolSetAttribute() { Ok(()) }
+    cuMemPoolTrimTo() { Ok(()) }
+    cuMemGetAddressRange_v2() { Err(INVALID_VALUE) }
+    cuPointerGetAttribute(_value: usize, _attribute: u32, address: u64) { it.mapping(address).map(drop) }
+    cuPointerGetAttributes() { Ok(()) }
+    cuIpcGetMemHandle() { Err(INVALID_VALUE) }
+    cuIpcOpenMemHandle_v2() { Err(INVALID_VALUE) }
+    cuIpcCloseMemHandle() { Err(INVALID_VALUE) }
+
+    // Nothing runs. A function's handle is the number of its arguments, which have 16 bytes each.
+    cuModuleLoadData() { Ok(()) }
+    cuModuleGetFunction() { Ok(()) }
+    cuFuncGetParamInfo(function: usize, index: usize, _offset: usize, bytes: Out<usize>) {
+        give(bytes.filter(|_| index < function), 16)
+    }
+    cuLaunchKernel() { Ok(()) }
+    cuMemsetD8Async() { Ok(()) }
+    cuMemcpyDtoHAsync_v2() { Ok(()) }
+    cuEventElapsedTime(milliseconds: Out<f32>) { give(milliseconds, 0.25) }
+    cuGraphInstantiateWithFlags(executable: Out<u64>) { give(executable, it.streams.next_number() << 16) }
+    cuGraphLaunch() { Ok(()) }
 
     // For tests in other languages, as in `Fake`.
     fakeSetBusy(stream: u64, is_busy: bool) {
@@ -205,6 +278,19 @@ calls! { it;
         give(count, it.calls(&unsafe { CStr::from_ptr(prefix) }.to_string_lossy()))
     }
     fakeCheck() { it.violations().first().map_or(Ok(()), |_| Err(INVALID_VALUE)) }
+}
+
+/// As the real driver does, it has functions that differ by version and by kind of stream. One is
+/// from a later version than snugmem knows.
+fn by_version(name: &CStr, version: i32, flags: u64) -> usize {
+    let (name, is_per_thread) = (name.to_string_lossy(), flags == 2);
+    let suffix = match (&*name, version) {
+        ("cuMemAlloc", 14000..) => "_v9",
+        ("cuMemAlloc" | "cuMemFree", 3020..) | ("cuGetProcAddress", 12000..) => "_v2",
+        ("cuMemAllocAsync" | "cuMemFreeAsync", _) if is_per_thread => "_ptsz",
+        _ => "",
+    };
+    find(&format!("{name}{suffix}")).expose_provenance()
 }
 
 /// A page's descriptor is a pipe that has its process, its handle and its size.

@@ -8,10 +8,12 @@
 //! | Breaks a capture at a query of its stream or its id, at a fence or a wait for the context, and at an unsafe call outside relaxed mode | The end of that capture |
 //! | Unmaps and releases at once, whatever work is unfinished | A violation |
 //! | Lets a peer reach only the mappings that were opened to it | A failed read or write |
+//! | Destroys a context's streams and events at its reset | A violation, if one is used |
 //! | Has 128 TiB of addresses | A failed reservation |
 
 #![allow(clippy::missing_panics_doc, reason = "a panic fails the test")]
 
+mod allocators;
 mod calls;
 mod machine;
 mod memory;

@@ -7,6 +7,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use snugmem::sim::SimDevice;
 
 use crate::Fake;
+use crate::allocators::Allocators;
 use crate::memory::Memory;
 use crate::streams::Streams;
 
@@ -27,8 +28,9 @@ pub const CAPTURE_IMPLICIT: Status = 906;
 pub const RELAXED: u32 = 2;
 
 thread_local! {
-    /// A context is its GPU's number, plus one.
-    pub static CONTEXTS: RefCell<Vec<usize>> = RefCell::new(vec![0]);
+    /// A primary context is its GPU's number, plus one. Any other has higher bits too.
+    /// The stack is never dropped, since calls come during the exit too.
+    pub static CONTEXTS: RefCell<&'static mut Vec<usize>> = RefCell::new(Box::leak(vec![0].into()));
     pub static CAPTURE_MODE: Cell<u32> = const { Cell::new(0) };
 }
 
@@ -43,6 +45,7 @@ pub struct Machine {
     pub gpus: Vec<Gpu>,
     pub memory: Memory,
     pub streams: Streams,
+    pub allocators: Allocators,
     /// The call that is being made.
     pub function: &'static str,
     calls: BTreeMap<&'static str, u64>,
@@ -78,8 +81,11 @@ pub fn call(function: &'static str, body: impl FnOnce(&mut Machine) -> Outcome) 
 
 /// The GPU of this thread's context.
 pub fn current() -> Outcome<usize> {
-    let context = CONTEXTS.with_borrow(|stack| stack[stack.len() - 1]);
-    context.checked_sub(1).ok_or(INVALID_CONTEXT)
+    (context() & 0xff).checked_sub(1).ok_or(INVALID_CONTEXT)
+}
+
+pub fn context() -> usize {
+    CONTEXTS.with_borrow(|stack| stack[stack.len() - 1])
 }
 
 impl Machine {
@@ -90,6 +96,7 @@ impl Machine {
             gpus: gpus.collect(),
             memory: Memory::default(),
             streams: Streams::default(),
+            allocators: Allocators::default(),
             function: "",
             calls: BTreeMap::new(),
             failure: None,

@@ -81,6 +81,16 @@ impl Machine {
         ghost
     }
 
+    /// Finishes a GPU's work, and destroys its streams and every event.
+    pub fn reset(&mut self, gpu: usize) -> Outcome {
+        wait(self.fence_context(gpu)?)?;
+        self.streams.by_handle.retain(|_, stream| stream.gpu != gpu);
+        self.streams.defaults.retain(|((of, _), _)| *of != gpu);
+        self.streams.busy.retain(|(of, _)| *of != gpu);
+        self.streams.events.clear();
+        Ok(())
+    }
+
     /// The stream that `handle` means on this thread. For a test, GPU 0 is the current one.
     pub fn stream(&mut self, mut handle: u64) -> Outcome<&mut Stream> {
         if handle <= PER_THREAD {
@@ -182,8 +192,10 @@ impl Machine {
         fences: Vec<Arc<dyn Fence>>,
         capture: Option<u64>,
     ) -> Outcome {
-        *self.streams.events.get_mut(&event).ok_or(INVALID_HANDLE)? = Event { fences, capture };
-        Ok(())
+        match self.streams.events.insert(event, Event { fences, capture }) {
+            Some(_) => Ok(()),
+            None => Err(self.violate("the event has been destroyed")),
+        }
     }
 
     /// The fences of an event, to query or wait for.

@@ -292,8 +292,9 @@ pub extern "C" fn snugmem_runtime_share(
     offset: &mut u64,
 ) -> Status {
     call(|| {
+        let share = runtime().share(address)?;
         let text;
-        (text, *offset) = runtime().share(address)?;
+        (text, *offset) = (share.0.to_text(), share.1);
         let bytes = text.bytes().chain([0]);
         (ticket.iter_mut().zip(bytes)).for_each(|(to, from)| *to = from as c_char);
         Ok(())

@@ -57,6 +57,16 @@ impl Error {
             _ => false,
         }
     }
+
+    /// The driver's own status, if it was the driver that failed.
+    pub fn driver_status(&self) -> Option<u32> {
+        match self {
+            Self::Pool(snugmem::Error::Device(
+                IoError::Driver(cause) | IoError::DeviceLost(cause),
+            )) => cause.code()?.try_into().ok(),
+            _ => None,
+        }
+    }
 }
 
 impl From<IoError> for Error {

@@ -1,6 +1,8 @@
 //! One GPU: its pool and its table of blocks, behind one lock. Allocating and freeing are here.
 
+use std::collections::BTreeSet;
 use std::fmt;
+use std::sync::Mutex;
 
 use rustc_hash::FxHashMap;
 use snugmem::cuda::CudaDevice;
@@ -24,6 +26,8 @@ pub struct Gpu {
     pub(crate) device: CudaDevice,
     pub(crate) settings: Settings,
     pub(crate) state: Guarded<Pool, Table>,
+    /// Held for the whole of a sweep, and locked before `state`.
+    pub(crate) may_sweep: Mutex<bool>,
 }
 
 /// All that is known of a GPU beyond its pool.
@@ -31,6 +35,8 @@ pub struct Gpu {
 pub(crate) struct Table {
     /// By address. A block is here if and only if it is live.
     pub blocks: FxHashMap<u64, Live>,
+    /// The same addresses in order, once somebody has asked about one inside a block.
+    pub ordered: Option<BTreeSet<u64>>,
     /// How many blocks there have been.
     pub serial: u64,
     /// The handle and the name of the last lasting stream, which saves asking the registry.
@@ -116,7 +122,8 @@ impl Gpu {
         device: CudaDevice,
         settings: Settings,
     ) -> Result<Self, Error> {
-        let mut pool = Paged::new(device.clone(), &settings.config())?;
+        let config = settings.config(device.total_memory().unwrap_or(u64::MAX));
+        let mut pool = Paged::new(device.clone(), &config)?;
         // Whatever stops this is met again, and reported, if a block ever needs host pages.
         _ = pool.prepare_spill(settings.ready_bytes());
         let state = Guarded::new(pool, Table::default());
@@ -125,6 +132,7 @@ impl Gpu {
             device,
             settings,
             state,
+            may_sweep: Mutex::new(true),
         })
     }
 
@@ -140,15 +148,26 @@ impl Gpu {
         let mut state = self.lock();
         // SAFETY: the caller's promise.
         let (stream, _capture) = unsafe { self.name(&mut state.table, order.stream) }?;
+        self.serve(state, order, (stream, Tag::current()), relieve)
+    }
+
+    #[inline]
+    pub(crate) fn serve(
+        &self,
+        mut state: Guard<'_>,
+        order: &Order,
+        (stream, tag): (Stream, Tag),
+        relieve: impl Fn(),
+    ) -> Result<Receipt, Error> {
         let request = Request::new(order.bytes).stream(stream);
         self.reuse_captured(&mut state, stream);
-        let arena = arena_for(&mut state, order)?;
+        let arena = arena_for(&mut state, order, tag)?;
         let held_bytes = state.table.stats.held_bytes[0].current;
         let receipt = match state.pool.allocate_in(arena, &request, Terms::ON_DEVICE) {
             Ok(grant) => self.enter(&mut state, order, stream, grant),
             Err(refusal) => {
                 drop(state);
-                return self.allocate_when_short(order, stream, refusal, &relieve);
+                return self.allocate_when_short(order, (stream, tag), refusal, &relieve);
             }
         };
         // A front end frees what it sent to other processes only when it is asked.
@@ -165,7 +184,7 @@ impl Gpu {
     fn allocate_when_short(
         &self,
         order: &Order,
-        stream: Stream,
+        (stream, tag): (Stream, Tag),
         refusal: Refusal,
         relieve: &dyn Fn(),
     ) -> Result<Receipt, Error> {
@@ -176,7 +195,7 @@ impl Gpu {
         self.lock().table.stats.retries += 1;
         let request = Request::new(order.bytes).stream(stream);
         let served = self.state.serve(&request, |state, terms| {
-            let Ok(own) = arena_for(state, order) else {
+            let Ok(own) = arena_for(state, order, tag) else {
                 return Ok(None);
             };
             let offers = state.table.private_pools.offers(order);
@@ -223,6 +242,9 @@ impl Gpu {
         table
             .blocks
             .insert(block.address, Live { block, id, share });
+        if let Some(ordered) = &mut table.ordered {
+            ordered.insert(block.address);
+        }
         table.stats.add_block(block.bytes);
         if block.pool != PoolId::NONE {
             table.private_pools.follow(block.pool, pool);
@@ -235,8 +257,15 @@ impl Gpu {
     /// users, whose streams are then fenced.
     #[inline]
     pub(crate) fn free(&self, address: u64) -> Option<Receipt> {
-        let mut state = self.lock();
+        self.remove(self.lock(), address)
+    }
+
+    #[inline]
+    pub(crate) fn remove<'a>(&'a self, mut state: Guard<'a>, address: u64) -> Option<Receipt> {
         let live = state.table.blocks.remove(&address)?;
+        if let Some(ordered) = &mut state.table.ordered {
+            ordered.remove(&address);
+        }
         state.table.stats.remove_block(live.block.bytes);
         state.table.listeners.tell(EventKind::Free, &live.block);
         #[cfg(target_os = "linux")]
@@ -317,17 +346,9 @@ impl Gpu {
         Ok(())
     }
 
-    /// Gives back the pages that have stood idle since the last sweep.
-    pub(crate) fn sweep(&self) {
-        self.lock().pool.poll_fences();
-        // A page that the driver will not take back is offered again next time.
-        _ = self.state.sweep();
-        self.follow_pages(&mut self.lock());
-    }
-
     pub(crate) fn set_fraction(&self, fraction: f64) -> Result<(), Error> {
         let total = self.device.total_memory().unwrap_or(u64::MAX);
-        let bytes = ((total as f64 * fraction) as u64).min(self.settings.limit.unwrap_or(u64::MAX));
+        let bytes = ((total as f64 * fraction) as u64).min(self.settings.limit_of(total));
         self.lock().table.allowed_bytes = bytes;
         self.change(|pool| pool.set_limit(bytes))
     }
@@ -391,13 +412,14 @@ impl Gpu {
     }
 }
 
-/// The arena of the order's private pool, or else of this thread's tag.
+/// The arena of the order's private pool, or else of `tag`.
 #[inline]
 pub(crate) fn arena_for(
     State { pool, table }: &mut State,
     order: &Order,
+    tag: Tag,
 ) -> Result<ArenaId, Error> {
-    match (order.pool, Tag::current()) {
+    match (order.pool, tag) {
         (PoolId::NONE, Tag::DEFAULT) => Ok(ArenaId::MAIN),
         (PoolId::NONE, tag) => Ok(table.arena_of(tag, pool)),
         (id, _) => table.private_pools.arena(id, order.stream.handle, pool),

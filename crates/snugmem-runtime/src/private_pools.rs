@@ -174,7 +174,7 @@ impl Gpu {
         is_small: bool,
         segments: &[Range<u64>],
     ) -> Result<(), Error> {
-        let arena = arena_for(&mut self.lock(), order)?;
+        let arena = arena_for(&mut self.lock(), order, Tag::current())?;
         self.change(|pool| pool.restore_space(arena, space, is_small, segments))
     }
 
@@ -184,7 +184,9 @@ impl Gpu {
             let arena = state.pool.arena_at(address);
             let is_the_pools = match state.table.private_pools.get(order.pool) {
                 Ok(private) => private.arenas.iter().any(|it| Some(it.1) == arena),
-                Err(_) => arena_for(state, order).is_ok_and(|own| Some(own) == arena),
+                Err(_) => {
+                    arena_for(state, order, Tag::current()).is_ok_and(|own| Some(own) == arena)
+                }
             };
             (is_the_pools.then(|| state.pool.allocate_at(address, &request))).transpose()
         });

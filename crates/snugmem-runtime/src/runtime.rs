@@ -3,16 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::thread;
 
 use snugmem::IoError;
 use snugmem::cuda::CudaDevice;
 use snugmem::cuda::internal::Driver;
 
 use crate::events::Listeners;
-use crate::{Audience, Block, Error, Gpu, Listener, Order, RawStream, Receipt, Settings, lock};
+use crate::{
+    Audience, Block, Error, Gpu, Listener, Order, RawStream, Receipt, Settings, lock, sweeper,
+};
 
-const MOST_GPUS: usize = 64;
+/// How many GPUs a process may have.
+/// cbindgen:ignore
+pub const MOST_GPUS: usize = 64;
 const HINTS: usize = 4096;
 
 /// The GPUs of one process. No request or free takes a lock that they share.
@@ -20,7 +23,7 @@ pub struct Runtime {
     driver: fn() -> Result<&'static Driver, IoError>,
     /// Also held while a GPU is being opened. It is locked before any GPU is.
     pub(crate) setup: Mutex<Setup>,
-    gpus: [OnceLock<Arc<Gpu>>; MOST_GPUS],
+    pub(crate) gpus: [OnceLock<Arc<Gpu>>; MOST_GPUS],
     /// By a hash of the address, the GPU that last had a block there, which is asked first.
     hints: [AtomicU8; HINTS],
     is_inherited: AtomicBool,
@@ -61,6 +64,17 @@ impl Runtime {
         (self.is_inherited).store(self.opened().next().is_some(), Relaxed);
     }
 
+    /// Whether this is such a child, of a process that was using a GPU.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.is_inherited.load(Relaxed)
+    }
+
+    /// The settings of the GPUs that are not yet open.
+    pub fn settings(&self) -> Settings {
+        lock(&self.setup).settings
+    }
+
     /// Allocates a block, unless it has zero bytes. `relieve` is called with no lock held when it
     /// would be worthwhile for the front end to free what it can.
     ///
@@ -74,18 +88,23 @@ impl Runtime {
         }
         // SAFETY: the caller's promise.
         let receipt = unsafe { self.gpu(order.device)?.allocate(order, relieve) }?;
+        self.note_owner(&receipt);
+        Ok(receipt)
+    }
+
+    #[inline]
+    pub(crate) fn note_owner(&self, receipt: &Receipt) {
         let hint = self.hint(receipt.address);
         // A store would take the line from the other threads' caches.
-        if usize::from(hint.load(Relaxed)) != order.device {
-            hint.store(order.device as u8, Relaxed);
+        if usize::from(hint.load(Relaxed)) != receipt.device {
+            hint.store(receipt.device as u8, Relaxed);
         }
-        Ok(receipt)
     }
 
     /// Frees a block. The address 0 is none, and a forked child frees nothing.
     #[inline]
     pub fn free(&self, address: u64) -> Result<Receipt, Error> {
-        if address == 0 || self.is_inherited.load(Relaxed) {
+        if address == 0 || self.is_inherited() {
             return Ok(Receipt::default());
         }
         self.ask_owner(address, |gpu| gpu.free(address))
@@ -208,12 +227,7 @@ impl Runtime {
         gpu.listen(&setup.listeners);
         // The thread starts only now, so a process can fork until it uses a GPU.
         if let Some(period) = setup.settings.release_after {
-            let weak = Arc::downgrade(&gpu);
-            thread::spawn(move || {
-                while weak.upgrade().map(|gpu| gpu.sweep()).is_some() {
-                    thread::sleep(period);
-                }
-            });
+            sweeper::start(&gpu, period, || true);
         }
         let gpu = self.gpus[number].get_or_init(|| gpu);
         if setup.grants_all {

@@ -8,11 +8,20 @@ use snugmem::Config;
 pub(crate) const SPILL_HEADROOM: u64 = 64 << 20;
 const MOST_READY: u64 = 2 << 30;
 
+/// The most device memory to hold.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Limit {
+    /// So many bytes.
+    Bytes(u64),
+    /// So many hundredths of each GPU.
+    Percent(f64),
+}
+
 /// The settings that have the same names in [`Config`]. `None` stands for the default.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[allow(missing_docs, reason = "`Config` describes them")]
 pub struct Settings {
-    pub limit: Option<u64>,
+    pub limit: Option<Limit>,
     pub page_size: Option<u64>,
     pub spill: Option<u64>,
     pub headroom: Option<u64>,
@@ -20,6 +29,15 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// The most to hold on a GPU that has `total` bytes.
+    pub fn limit_of(&self, total: u64) -> u64 {
+        match self.limit {
+            None => total,
+            Some(Limit::Bytes(bytes)) => bytes.min(total),
+            Some(Limit::Percent(percent)) => (total as f64 * percent / 100.0) as u64,
+        }
+    }
+
     pub(crate) fn spills(&self) -> bool {
         self.spill.is_some_and(|bytes| bytes > 0)
     }
@@ -31,13 +49,13 @@ impl Settings {
     }
 
     /// All but `release_after`, for which the runtime has its own thread.
-    pub(crate) fn config(&self) -> Config {
+    pub(crate) fn config(&self, total: u64) -> Config {
         let headroom = if self.spills() { SPILL_HEADROOM } else { 0 };
         let config = Config::new()
             .device_fences()
+            .limit(self.limit_of(total))
             .spill(self.spill.unwrap_or(0))
             .headroom(self.headroom.unwrap_or(headroom));
-        let config = self.limit.into_iter().fold(config, Config::limit);
         self.page_size.into_iter().fold(config, Config::page_size)
     }
 }

@@ -24,6 +24,10 @@ impl Tag {
     /// cbindgen:ignore
     pub(crate) const DEFAULT: Self = Self(None);
 
+    /// That of the blocks which a program asks of the driver. Nobody can name it, so it never sleeps.
+    /// cbindgen:ignore
+    pub(crate) const DRIVER: Self = Self(Some("CUDA driver calls"));
+
     #[inline]
     pub(crate) fn current() -> Self {
         match IS_IN_USE.load(Relaxed) {

@@ -140,12 +140,12 @@ impl Gpu {
 
     /// Starts its peaks again from the present.
     pub fn reset_peaks(&self) {
-        self.reset(|stat| stat.peak = stat.current);
+        self.reset_each(|stat| stat.peak = stat.current);
     }
 
     /// Starts its sums again from zero.
     pub fn reset_sums(&self) {
-        self.reset(|stat| (stat.allocated, stat.freed) = (0, 0));
+        self.reset_each(|stat| (stat.allocated, stat.freed) = (0, 0));
         let stats = &mut self.lock().table.stats;
         (stats.retries, stats.failures, stats.synchronizations) = (0, 0, 0);
     }
@@ -157,6 +157,12 @@ impl Gpu {
 
     /// About the largest block that could be allocated outside the private pools.
     pub fn room(&self) -> u64 {
+        let [new, idle] = self.new_and_idle_room();
+        new.saturating_add(idle)
+    }
+
+    /// The same in two parts: what the pool could grow by, and its idle pages.
+    pub fn new_and_idle_room(&self) -> [u64; 2] {
         self.lock().pool.room()
     }
 
@@ -175,7 +181,7 @@ impl Gpu {
         }
     }
 
-    fn reset(&self, reset: impl Fn(&mut Stat)) {
+    fn reset_each(&self, reset: impl Fn(&mut Stat)) {
         let table = &mut self.lock().table;
         let (stats, private) = (&mut table.stats, table.private_pools.0.values_mut());
         let blocks = [

@@ -1,30 +1,30 @@
 //! `snugmem._native`: the process's runtime and the `snugmem` command, for Python.
 //!
-//! The library also exports the runtime's C functions, which is how the PyTorch shim reaches it.
+//! The library also exports the runtime's C functions, which is how the PyTorch shim reaches it,
+//! and the hooks of the stand-in for the driver, so that all three share one pool.
 //! Every call into the runtime lets go of the GIL, since it may wait for the GPU.
 
 mod block;
-mod recorder;
+mod job;
 mod sleep;
-mod trace_file;
-
-use std::ffi::OsString;
-use std::time::Duration;
 
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
-use snugmem_runtime::{Error, Gpu, Settings, runtime};
+use snugmem_runtime::{Error, Gpu, runtime};
 
 #[pymodule]
 mod _native {
     #[pymodule_export]
     use super::block::{Block, Capture, abandon_blocks, empty_cache, used_bytes};
     #[pymodule_export]
-    use super::recorder::{finish_trace, start_trace};
+    use super::job::{
+        check_setting, command, configure, declare_cache, finish, is_served_elsewhere, note_fork,
+        start_program, variables,
+    };
     #[pymodule_export]
     use super::sleep::{OuterTag, enter_tag, sleep, trim_host, unspill, wake};
     #[pymodule_export]
-    use super::{Summary, command, configure, note_fork, parse_size, show_size, summaries};
+    use super::{Summary, summaries};
 
     #[pymodule_export]
     #[allow(non_upper_case_globals, reason = "it is Python's name")]
@@ -49,9 +49,6 @@ struct Summary {
     held_bytes: u64,
     peak_live_bytes: u64,
     peak_held_bytes: u64,
-    whole_peak_live_bytes: u64,
-    whole_peak_held_bytes: u64,
-    peak_waste_bytes: u64,
     spilled_bytes: u64,
     peak_spilled_bytes: u64,
     sleeping_bytes: u64,
@@ -71,9 +68,6 @@ fn summaries(py: Python<'_>) -> Vec<Summary> {
             held_bytes: gpu.pool.held_bytes,
             peak_live_bytes: gpu.peak_live_bytes,
             peak_held_bytes: gpu.peak_held_bytes,
-            whole_peak_live_bytes: gpu.pool.peak_live_bytes,
-            whole_peak_held_bytes: gpu.pool.peak_held_bytes,
-            peak_waste_bytes: gpu.pool.peak_waste_bytes,
             spilled_bytes: gpu.pool.spilled_bytes,
             peak_spilled_bytes: gpu.pool.peak_spilled_bytes,
             sleeping_bytes: gpu.pool.sleeping_bytes,
@@ -81,49 +75,4 @@ fn summaries(py: Python<'_>) -> Vec<Summary> {
             driver_ms: gpu.driver_time.as_secs_f64() * 1e3,
         })
         .collect()
-}
-
-/// Sets up the GPUs that have not been used yet.
-#[pyfunction]
-fn configure(
-    py: Python<'_>,
-    limit: Option<u64>,
-    page_size: Option<u64>,
-    spill: Option<u64>,
-    headroom: Option<u64>,
-    release_after: Option<f64>,
-) {
-    let settings = Settings {
-        limit,
-        page_size,
-        spill,
-        headroom,
-        release_after: release_after.map(Duration::from_secs_f64),
-    };
-    py.detach(|| runtime().configure(settings));
-}
-
-/// Tells the runtime that this process is a forked child.
-#[pyfunction]
-fn note_fork() {
-    runtime().note_fork();
-}
-
-/// Runs any subcommand but `run`, and returns the exit status.
-#[pyfunction]
-fn command(py: Python<'_>, args: Vec<OsString>) -> u8 {
-    let about = "Run a Python program with snugmem as the GPU allocator of PyTorch and CuPy";
-    py.detach(|| snugmem_cli::run(args, &[("run", about)]))
-}
-
-/// Reads a size such as `16GiB`.
-#[pyfunction]
-fn parse_size(text: &str) -> PyResult<u64> {
-    snugmem_cli::parse_size(text).map_err(|error| PyValueError::new_err(error.to_string()))
-}
-
-/// Writes a size in the largest binary unit that it fills.
-#[pyfunction]
-fn show_size(bytes: u64) -> String {
-    snugmem_cli::show_size(bytes)
 }

@@ -33,6 +33,12 @@ class TorchBuild(NamedTuple):
         return cls(folder, version, facts.get("git_version"), facts.get("cuda"), facts.get("hip"))
 
     @property
+    def predates_shim(self) -> bool:
+        """Whether it is a CUDA build from before 2.11, whose allocator the shim cannot replace."""
+        series = [int(number) for number in re.findall(r"\d+", self.version)[:2]]
+        return bool(self.cuda) and not self.hip and series < [2, 11]
+
+    @property
     def release(self) -> str:
         """The version without its CUDA flavour: 2.11.0 for 2.11.0+cu130."""
         return self.version.partition("+")[0]

@@ -11,5 +11,6 @@ mod sender;
 mod wire;
 
 pub use receiver::Received;
-pub(crate) use receiver::{grant_access, unmap_closed};
+pub(crate) use receiver::{drop_closed, grant_access, unmap_closed};
 pub(crate) use sender::revoke;
+pub use wire::Ticket;

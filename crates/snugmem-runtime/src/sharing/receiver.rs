@@ -30,6 +30,7 @@ pub struct Received {
 }
 
 struct Closed {
+    number: usize,
     device: CudaDevice,
     _range: CudaRange,
     /// `None` until one can be had.
@@ -44,9 +45,15 @@ impl Runtime {
             return Ok(None);
         }
         let bad = || io::Error::new(ErrorKind::InvalidInput, "the handle is damaged");
-        let key @ (_, ticket) = (number, Ticket::parse(handle).ok_or_else(bad)?);
+        let ticket = Ticket::parse(handle).ok_or_else(bad)?;
+        self.redeem(number, ticket).map(Some)
+    }
+
+    /// The same, for a ticket that has been read.
+    pub fn redeem(&self, number: usize, ticket: Ticket) -> Result<Arc<Received>, Error> {
+        let key = (number, ticket);
         if let Some(open) = lock(&OPEN).get(&key).and_then(Weak::upgrade) {
-            return Ok(Some(open));
+            return Ok(open);
         }
         unmap_closed();
         let mut device = self.gpu(number)?.device.clone();
@@ -73,7 +80,7 @@ impl Runtime {
             mapping,
         });
         lock(&OPEN).insert(key, Arc::downgrade(&received));
-        Ok(Some(received))
+        Ok(received)
     }
 }
 
@@ -93,6 +100,7 @@ impl Drop for Received {
         drop(open);
         let (mut closed, fence) = (lock(&CLOSED), None);
         closed.extend(lock(&self.mapping).take().map(|(device, _range)| Closed {
+            number: self.key.0,
             device,
             _range,
             fence,
@@ -123,6 +131,11 @@ pub(crate) fn unmap_closed() {
     // Nothing runs on a lost device.
     lock(&CLOSED)
         .retain_mut(|it| !matches!(it.is_finished(), Ok(true) | Err(IoError::DeviceLost(_))));
+}
+
+/// Unmaps the closed mappings of a GPU that has no work left.
+pub(crate) fn drop_closed(number: usize) {
+    lock(&CLOSED).retain(|it| it.number != number);
 }
 
 impl Closed {

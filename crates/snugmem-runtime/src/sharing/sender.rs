@@ -42,7 +42,7 @@ static SERVER: Mutex<Server> = Mutex::new(Server {
 impl Runtime {
     /// Lets other processes [`receive`](Self::receive) a block until it is freed. Returns its
     /// ticket, and the block's offset from the address that they will get.
-    pub fn share(&self, address: u64) -> Result<(String, u64), Error> {
+    pub fn share(&self, address: u64) -> Result<(Ticket, u64), Error> {
         let gpu = self.gpu(self.block(address)?.device)?;
         let server = &mut *lock(&SERVER);
         let State { pool, table } = &mut *gpu.lock();
@@ -64,7 +64,7 @@ impl Runtime {
             share.blocks += 1;
             table.shared_blocks += 1;
         }
-        Ok((share.ticket.to_text(), offset))
+        Ok((share.ticket, offset))
     }
 }
 

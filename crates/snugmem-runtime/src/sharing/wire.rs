@@ -20,14 +20,18 @@ pub const TIMEOUT: Duration = Duration::from_secs(60);
 /// All that another process needs to open some pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket {
+    /// The name of the owner's socket.
     pub server: u64,
+    /// Which of its shares.
     pub share: u64,
+    /// What the owner asks for in return.
     pub secret: u64,
     /// The bytes in all the pages, each of which comes with its own size.
     pub bytes: u64,
 }
 
 impl Ticket {
+    /// The form that PyTorch passes on.
     pub fn to_text(self) -> String {
         let Self {
             server,
@@ -38,7 +42,7 @@ impl Ticket {
         format!("{MAGIC} {server} {share} {secret} {bytes}")
     }
 
-    pub fn parse(text: &[u8]) -> Option<Self> {
+    pub(super) fn parse(text: &[u8]) -> Option<Self> {
         let words = str::from_utf8(text)
             .ok()?
             .strip_prefix(MAGIC)?

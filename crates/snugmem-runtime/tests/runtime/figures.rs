@@ -65,7 +65,7 @@ fn a_class_of_blocks_never_has_more_allocated_than_reserved() {
 #[test]
 fn the_allowed_bytes_are_the_lesser_of_the_limit_and_the_fraction() {
     let process = Process::with(Settings {
-        limit: Some(GIB / 2),
+        limit: Some(snugmem_runtime::Limit::Bytes(GIB / 2)),
         ..Settings::default()
     });
     assert_eq!(process.first().allowed_bytes(), GIB / 2);

@@ -11,6 +11,7 @@ fn blocks_in_the_same_pages_cost_one_connection_and_no_wait() {
     let process = Process::new();
     let blocks = [1, 2, 3].map(|tag| process.filled(LEGACY, 1000, tag));
     let shares = blocks.map(|address| process.share(address).unwrap());
+    let shares = shares.map(|(ticket, offset)| (ticket.to_text(), offset));
     let receive = |ticket: &str| process.receive(0, ticket.as_bytes()).map(Option::unwrap);
     let received = shares
         .each_ref()
@@ -55,7 +56,7 @@ fn a_block_in_other_pages_at_the_same_address_has_another_ticket() {
     let [first, second] = [1, 2].map(|tag| {
         let address = process.filled(LEGACY, 30 * MIB, tag);
         let (ticket, offset) = process.share(address).unwrap();
-        let received = process.receive(0, ticket.as_bytes()).unwrap().unwrap();
+        let received = process.redeem(0, ticket).unwrap();
         (process
             .fake
             .read(0, received.address() + offset, 30 * MIB, tag))

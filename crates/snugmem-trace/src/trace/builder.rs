@@ -14,6 +14,7 @@ pub(super) enum Row {
     Use { id: u64, stream: u64 },
     Busy { stream: u64 },
     Idle { stream: u64 },
+    Launch { ids: Vec<u64> },
 }
 
 struct LiveBlock {
@@ -61,6 +62,11 @@ impl Builder {
                 let stream = self.stream(stream);
                 self.busy.remove(&stream);
                 Op::Idle { stream }
+            }
+            // A launch takes no memory, so it is checked and is no event.
+            Row::Launch { ids } => {
+                let unknown = ids.into_iter().find(|&id| !self.is_live(id));
+                return unknown.map_or(Ok(()), |id| Err(Cause::UnknownId(id)));
             }
         };
         self.trace.events.push(Event { op, line });

@@ -64,8 +64,10 @@ pub(super) enum Cause {
     ExtraCells(usize, usize),
     #[error("a quote is never closed: the file may be cut off")]
     OpenQuote,
-    #[error("unknown op {0}: expected a, f, u, b or s")]
+    #[error("unknown op {0}: expected a, f, u, b or s, or k for a launch")]
     UnknownOp(Excerpt),
+    #[error("a `k` row needs the columns `ns,reads,writes` in the header, each once")]
+    LaunchWithoutColumns,
     #[error("the `{0}` cell is missing")]
     MissingCell(&'static str),
     #[error("bad number {1} in the `{0}` cell: expected a whole number, from 0 up")]

@@ -261,6 +261,24 @@ impl<Site: Copy> Ledger<Site> {
         }
     }
 
+    /// Makes `stream`, whose next work comes after all that uses a live block, that block's own.
+    #[cfg(feature = "std")]
+    #[inline]
+    pub(super) fn hand_to(
+        &mut self,
+        id: BlockId,
+        stream: Stream,
+        storage: &mut impl ComputeStorage,
+    ) -> Result<(), Error> {
+        let lane = self.timeline.lane(stream, storage)?;
+        let old = core::mem::replace(&mut self.blocks[id.0 as usize].lane, lane);
+        if old != lane {
+            self.timeline.retain(lane);
+            self.timeline.release(old);
+        }
+        Ok(())
+    }
+
     /// Frees a block, and returns the origin to vacate. A block that was used on other streams
     /// comes out of [`next_finished`](Self::next_finished) instead.
     #[inline(always)]

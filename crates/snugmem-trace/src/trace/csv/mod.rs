@@ -12,6 +12,8 @@ use number::Numbers;
 use rows::Rows;
 
 const COLUMNS: [&str; 4] = ["op", "id", "bytes", "stream"];
+/// Format 2 has these too, for its launches.
+const LAUNCH_COLUMNS: [&str; 3] = ["ns", "reads", "writes"];
 const SEPARATORS: [u8; 4] = *b",;\t|";
 /// The most lines of title above the header, besides comments and empty lines.
 const MOST_TITLES: usize = 100;
@@ -51,7 +53,16 @@ fn find_header(name: &str, rows: &mut Rows<impl BufRead>) -> Result<Table, Trace
             let found = places.iter().flatten().count();
             match places {
                 [Ok(op), Ok(id), Ok(bytes), Ok(stream)] => {
-                    return Ok(Table::new(separator, rows.width(), [op, id, bytes, stream]));
+                    let launch_places = match LAUNCH_COLUMNS.map(|column| place(rows, column)) {
+                        [Ok(ns), Ok(reads), Ok(writes)] => Some([ns, reads, writes]),
+                        _ => None,
+                    };
+                    return Ok(Table::new(
+                        separator,
+                        rows.width(),
+                        [op, id, bytes, stream],
+                        launch_places,
+                    ));
                 }
                 _ if found >= 2 => near_miss = places.into_iter().find_map(Result::err).map(here),
                 _ => {}
@@ -85,17 +96,25 @@ struct Table {
     /// Which cell holds each of [`COLUMNS`].
     places: [usize; 4],
     numbers: [Numbers; 3],
+    /// The same for [`LAUNCH_COLUMNS`], if the header has them.
+    launch_places: Option<[usize; 3]>,
     /// Whether a row so far has left out its last cells.
     has_short_rows: bool,
 }
 
 impl Table {
-    fn new(separator: u8, width: usize, places: [usize; 4]) -> Self {
+    fn new(
+        separator: u8,
+        width: usize,
+        places: [usize; 4],
+        launch_places: Option<[usize; 3]>,
+    ) -> Self {
         let [_, numbers @ ..] = COLUMNS;
         Self {
             separator,
             width,
             places,
+            launch_places,
             numbers: numbers.map(|name| Numbers::new(name, separator)),
             has_short_rows: false,
         }
@@ -121,7 +140,7 @@ impl Table {
         }
 
         let is_short = rows.width() < self.width;
-        let lacks_last_cell = b"aubs".contains(&op_letter) && stream.is_empty();
+        let lacks_last_cell = b"aubsk".contains(&op_letter) && stream.is_empty();
         if !rows.is_ended() && (is_short && !self.has_short_rows || lacks_last_cell) {
             return Err(Cause::CutOff);
         }
@@ -146,6 +165,13 @@ impl Table {
                 let stream = streams.read(stream)?;
                 (Row::Idle { stream }, &[id, bytes])
             }
+            b'k' => {
+                let places = self.launch_places.ok_or(Cause::LaunchWithoutColumns)?;
+                ids.read(id)?;
+                streams.read(stream)?;
+                let ids = named_ids(places.map(|place| rows.cell(place)), self.separator)?;
+                (Row::Launch { ids }, &[bytes])
+            }
             _ if op.is_empty() => return Err(Cause::MissingCell("op")),
             _ => return Err(Cause::UnknownOp(op.into())),
         };
@@ -156,4 +182,19 @@ impl Table {
         }
         Ok(Some(row))
     }
+}
+
+/// The blocks that a launch names, from its cells of [`LAUNCH_COLUMNS`].
+fn named_ids([ns, reads, writes]: [&[u8]; 3], separator: u8) -> Result<Vec<u64>, Cause> {
+    if !ns.is_empty() {
+        Numbers::new("ns", separator).read(ns)?;
+    }
+    let lists = [("reads", reads), ("writes", writes)].into_iter();
+    let ids = lists.flat_map(|(name, list)| {
+        let ids = list
+            .split(u8::is_ascii_whitespace)
+            .filter(|id| !id.is_empty());
+        ids.map(move |id| Numbers::new(name, separator).read(id))
+    });
+    ids.collect()
 }

@@ -1,6 +1,7 @@
 //! Plain buffers, and copies between them.
 
 use core::{mem, ptr};
+use std::sync::Mutex;
 
 use cudarc::driver::sys::{self, CUstream};
 
@@ -8,7 +9,7 @@ use super::context::Entered;
 use super::error::refusal;
 use super::properties::memory_info;
 use super::streams::EVERY_STREAM;
-use super::{CudaDevice, DeviceState};
+use super::{CudaDevice, DeviceState, lock};
 use crate::{
     ComputeStorage, DeviceSpan, IoError, ManagedMemoryBinding, StorageHandle, StorageId,
     StreamFences,
@@ -18,8 +19,9 @@ use crate::{
 const ALIGNMENT: u64 = 512;
 
 /// The stream for relocation. It is non-blocking, so copies never wait for the caller's streams.
+/// It is null only after a reset of the context, until the next copy.
 #[derive(Debug)]
-pub(super) struct CopyStream(CUstream);
+pub(super) struct CopyStream(Mutex<CUstream>);
 
 // SAFETY: a stream's handle may be used on any thread.
 unsafe impl Send for CopyStream {}
@@ -27,12 +29,20 @@ unsafe impl Send for CopyStream {}
 unsafe impl Sync for CopyStream {}
 
 impl CopyStream {
+    /// The stream is made now, because a full device may have no room for one.
     pub fn new(driver: &Entered<'_>) -> Result<Self, IoError> {
-        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        let mut stream = ptr::null_mut();
-        // SAFETY: the pointer is to a local.
-        let call = unsafe { driver.cuStreamCreate(&mut stream, flags) };
-        call.check().map(|()| Self(stream))
+        let stream = Self(Mutex::new(ptr::null_mut()));
+        stream.handle(driver).map(|_| stream)
+    }
+
+    fn handle(&self, driver: &Entered<'_>) -> Result<CUstream, IoError> {
+        let mut stream = lock(&self.0);
+        if stream.is_null() {
+            let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+            // SAFETY: the pointer is to a handle that is ours alone.
+            unsafe { driver.cuStreamCreate(&mut *stream, flags) }.check()?;
+        }
+        Ok(*stream)
     }
 
     /// Queues a copy.
@@ -47,14 +57,17 @@ impl CopyStream {
         size: u64,
         driver: &Entered<'_>,
     ) -> Result<(), IoError> {
+        let stream = self.handle(driver)?;
         // SAFETY: the stream is alive, and the caller promises the rest.
-        let call = unsafe { driver.cuMemcpyDtoDAsync_v2(to, from, size as usize, self.0) };
-        call.check()
+        unsafe { driver.cuMemcpyDtoDAsync_v2(to, from, size as usize, stream) }.check()
     }
 
-    pub fn destroy(&mut self, driver: &Entered<'_>) {
-        // SAFETY: the stream is this value's own, and its handle is forgotten here.
-        _ = unsafe { driver.cuStreamDestroy_v2(mem::replace(&mut self.0, ptr::null_mut())) };
+    pub fn destroy(&self, driver: &Entered<'_>) {
+        let stream = mem::take(&mut *lock(&self.0));
+        if !stream.is_null() {
+            // SAFETY: the stream was this value's own, and its handle has been forgotten.
+            _ = unsafe { driver.cuStreamDestroy_v2(stream) };
+        }
     }
 }
 
@@ -179,8 +192,9 @@ impl ComputeStorage for CudaDevice {
 
     fn relocation_complete(&mut self) -> Result<(), IoError> {
         let driver = self.state.context.enter()?;
-        // SAFETY: the stream lives as long as the device.
-        unsafe { driver.cuStreamSynchronize(self.state.copy_stream.0) }.check()
+        let stream = self.state.copy_stream.handle(&driver)?;
+        // SAFETY: the stream lives as long as the context.
+        unsafe { driver.cuStreamSynchronize(stream) }.check()
     }
 }
 

@@ -11,6 +11,7 @@ use cudarc::driver::sys::{
     CUcontext, CUdevice, CUdeviceptr, CUevent, CUgraph, CUgraphNode, CUmemAccessDesc,
     CUmemAllocationProp, CUmemGenericAllocationHandle as Handle, CUstream,
 };
+use libloading::Library;
 
 use super::error::{Call, NOT_FOUND, Status, unavailable};
 use crate::{DriverError, IoError};
@@ -20,6 +21,10 @@ const LIBRARY: &str = if cfg!(windows) {
 } else {
     "libcuda.so.1"
 };
+/// Under `snugmem run` that library is our stand-in, which has this symbol.
+pub const STAND_IN_SYMBOL: &str = "snugmem_stand_in_is_serving";
+/// The real driver then has this name.
+pub const DRIVER_ALIAS: &str = "libsnugmem-driver.so";
 
 macro_rules! functions {
     ($($is_needed:literal { $($name:ident($($argument:ident: $kind:ty),*);)* })*) => {
@@ -130,14 +135,12 @@ impl Driver {
     pub fn installed() -> Result<&'static Self, IoError> {
         static INSTALLED: OnceLock<Result<Driver, IoError>> = OnceLock::new();
         let load = || {
-            // SAFETY: loading NVIDIA's library runs only its own initialisers.
-            let library = unsafe { libloading::Library::new(LIBRARY) }.map_err(|_| {
+            if installed_library().is_none() {
                 let reason = "CUDA is unavailable: the NVIDIA driver (libcuda) was not found";
-                IoError::Unavailable(DriverError::new(reason))
-            })?;
-            let library = mem::ManuallyDrop::new(library);
+                return Err(IoError::Unavailable(DriverError::new(reason)));
+            }
             // SAFETY: the library is the driver, and is never unloaded.
-            unsafe { Self::new(|name| library.get(name.as_bytes()).map_or(ptr::null(), |it| *it)) }
+            unsafe { Self::new(installed_function) }
         };
         INSTALLED.get_or_init(load).as_ref().map_err(Clone::clone)
     }
@@ -173,6 +176,27 @@ impl Driver {
             (!name.is_null()).then(|| CStr::from_ptr(name))
         }
     }
+}
+
+/// The address of one of the installed driver's functions, or null.
+pub fn installed_function(name: &str) -> *const c_void {
+    installed_library().map_or(ptr::null(), |library| address_in(library, name))
+}
+
+fn installed_library() -> Option<&'static Library> {
+    static INSTALLED: OnceLock<Option<Library>> = OnceLock::new();
+    // SAFETY: loading NVIDIA's library, or our stand-in, runs only its own initialisers.
+    let open = |name| unsafe { Library::new(name) }.ok();
+    let load = || match open(LIBRARY)? {
+        library if address_in(&library, STAND_IN_SYMBOL).is_null() => Some(library),
+        _stand_in => open(DRIVER_ALIAS),
+    };
+    INSTALLED.get_or_init(load).as_ref()
+}
+
+fn address_in(library: &Library, name: &str) -> *const c_void {
+    // SAFETY: any symbol has an address, and nothing is read from it here.
+    unsafe { library.get(name.as_bytes()) }.map_or(ptr::null(), |it| *it)
 }
 
 fn lacks(function: &str) -> IoError {

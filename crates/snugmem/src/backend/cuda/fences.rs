@@ -135,15 +135,8 @@ impl Fence for BarrierFence {
         if self.has_passed()? {
             return Ok(());
         }
-        let (driver, barriers) = (self.state.context.enter_untimed()?, &self.state.barriers);
-        let waited = self.state.streams.unless_capturing(&driver, || {
-            let number = barriers.begun.fetch_add(1, Ordering::SeqCst) + 1;
-            // SAFETY: the context is current.
-            unsafe { driver.cuCtxSynchronize() }.check()?;
-            Ok(barriers.finished.fetch_max(number, Ordering::SeqCst))
-        })?;
         let refusal = IoError::Unsupported("a wait for the whole device during a graph capture");
-        waited.map(drop).ok_or(refusal)
+        self.state.synchronize()?.then_some(()).ok_or(refusal)
     }
 }
 
@@ -162,6 +155,17 @@ impl Fence for Fences {
 }
 
 impl DeviceState {
+    fn synchronize(&self) -> Result<bool, IoError> {
+        let (driver, barriers) = (self.context.enter_untimed()?, &self.barriers);
+        let waited = self.streams.unless_capturing(&driver, || {
+            let number = barriers.begun.fetch_add(1, Ordering::SeqCst) + 1;
+            // SAFETY: the context is current.
+            unsafe { driver.cuCtxSynchronize() }.check()?;
+            Ok(barriers.finished.fetch_max(number, Ordering::SeqCst))
+        })?;
+        Ok(waited.is_some())
+    }
+
     fn record_context(self: &Arc<Self>) -> Result<Progress, IoError> {
         let driver = self.context.enter()?;
         let recorded = self.streams.unless_capturing(&driver, || {
@@ -199,6 +203,14 @@ impl CudaDevice {
             Progress::Busy(fence) => fence.wait().map(|()| true),
             Progress::Capturing => Ok(false),
         }
+    }
+
+    /// Waits for its context, though not for its peers, and says whether it could. On an idle device
+    /// this is quicker than a fence.
+    #[doc(hidden)] // For `snugmem-runtime`. It has no stable interface.
+    #[allow(clippy::missing_errors_doc, reason = "only the driver fails")]
+    pub fn synchronize(&self) -> Result<bool, IoError> {
+        self.state.synchronize()
     }
 
     /// Makes the next work on `then` come after the work now queued on `first`.

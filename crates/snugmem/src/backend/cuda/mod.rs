@@ -46,10 +46,10 @@ use crate::{DeviceSpan, DeviceUsage, IoError};
 /// What `snugmem-runtime` builds on. It has no stable interface.
 #[doc(hidden)]
 pub mod internal {
-    pub use super::driver::Driver;
+    pub use super::driver::{DRIVER_ALIAS, Driver, STAND_IN_SYMBOL, installed_function};
     pub use super::graph::{Ancestors, Tail};
     pub use super::pages::MappedPage;
-    pub use super::streams::{Capture, EVERY_STREAM, Identity, RawStream};
+    pub use super::streams::{Capture, EVERY_STREAM, Identity, RawStream, stream_with_id};
 }
 
 /// One GPU. Clones share it, and may be used and dropped on any thread.
@@ -171,6 +171,24 @@ impl CudaDevice {
         // SAFETY: the pointer is to a local, which stays zero if the call fails.
         _ = unsafe { driver.cuDeviceCanAccessPeer(&mut can, peer, *device) };
         peer != *device && can == 1
+    }
+
+    /// Runs `work` with its context current, in a mode in which no call breaks another's capture.
+    #[doc(hidden)] // For `snugmem-runtime`. It has no stable interface.
+    #[allow(clippy::missing_errors_doc, reason = "only the driver fails")]
+    pub fn in_context<T>(&self, work: impl FnOnce() -> T) -> Result<T, IoError> {
+        let _driver = self.state.context.enter_untimed()?;
+        Ok(work())
+    }
+
+    /// Destroys the events and the stream that a reset of its context would, and that it keeps for
+    /// later. It must have no fence.
+    #[doc(hidden)] // For `snugmem-runtime`. It has no stable interface.
+    pub fn prepare_for_reset(&self) {
+        if let Ok(driver) = self.state.context.enter_untimed() {
+            lock(&self.state.spare_events).truncate(0, &driver);
+            self.state.copy_stream.destroy(&driver);
+        }
     }
 }
 

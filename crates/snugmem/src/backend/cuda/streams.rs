@@ -33,6 +33,12 @@ const BY_HANDLE: u64 = 1 << 62;
 /// Stands for every stream of a device and of its peers, where one cannot be fenced by itself.
 pub const EVERY_STREAM: Stream = Stream::new(1 << 63);
 
+/// The name of the stream for which `cuStreamGetId` gives `id`.
+#[inline]
+pub fn stream_with_id(id: u64) -> Stream {
+    Stream::new(BY_ID | id)
+}
+
 /// A framework's stream, as the framework knows it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
@@ -265,7 +271,7 @@ impl CudaDevice {
             match is_capturing(driver, handle)? {
                 true => (Stream::new(BY_HANDLE | raw.handle), true),
                 false => (driver.cuStreamGetId(handle, &mut id).check())
-                    .map(|()| (Stream::new(BY_ID | id), false))?,
+                    .map(|()| (stream_with_id(id), false))?,
             }
         };
         let is_lasting = raw.is_lasting && !is_per_thread;

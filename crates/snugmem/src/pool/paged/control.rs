@@ -56,6 +56,12 @@ impl<D: VirtualMemory> Paged<D> {
         self.free(block);
     }
 
+    /// Makes `stream`, whose next work comes after all that uses a live block, that block's own.
+    #[inline]
+    pub fn hand_to(&mut self, block: BlockId, stream: Stream) -> Result<(), Error> {
+        self.ledger.hand_to(block, stream, &mut self.pages.device)
+    }
+
     /// The tag of a live block, and whether it is in a space for spills.
     pub fn describe(&self, block: BlockId) -> (&str, bool) {
         match self.ledger.block(block).0 {
@@ -87,15 +93,19 @@ impl<D: VirtualMemory> Paged<D> {
         bytes
     }
 
-    /// The largest block that the pool could back on the device, once all work has finished.
-    pub fn room(&self) -> u64 {
+    /// What the pool could back on the device once all work has finished: by growing, and with
+    /// idle pages.
+    pub fn room(&self) -> [u64; 2] {
         let table = &self.pages.table;
         let idle = table.pages().filter(|(_, page)| {
             page.location == Location::Device && page.home.is_none_or(|at| !table[at].is_kept())
         });
         let idle: u64 = idle.map(|(id, _)| table.size_of(id)).sum();
         let over = (self.ledger.counts.held_bytes).saturating_sub(self.ledger.limit);
-        (self.ledger.room(&self.pages.device).saturating_add(idle)).saturating_sub(over)
+        [
+            self.ledger.room(&self.pages.device),
+            idle.saturating_sub(over),
+        ]
     }
 
     /// Polls, and says whether the work on all freed memory has finished.
@@ -106,6 +116,22 @@ impl<D: VirtualMemory> Paged<D> {
 
     pub fn trim_idle(&mut self) -> Result<u64, Error> {
         self.trim()
+    }
+
+    /// Gives back at most `bytes` of the idle pages whose work is known to have finished.
+    pub fn trim_at_most(&mut self, mut bytes: u64) -> Result<(), Error> {
+        for tier in Tier::BOTH {
+            let idle = (self.pages.table).finished(tier, Location::Device, &self.ledger.timeline);
+            bytes -= self.pages.shed(&idle, bytes, bytes, &mut self.ledger)?;
+        }
+        self.planner.restart(self.ledger.counts.held_bytes);
+        Ok(())
+    }
+
+    /// Notes that no work is left on the device, and drops every fence.
+    pub fn note_all_finished(&mut self) {
+        self.ledger.timeline.pass_all();
+        self.poll();
     }
 
     /// Gives back the idle pages that are at home in `arenas`, without waiting.
@@ -372,8 +398,7 @@ impl<D: VirtualMemory> Paged<D> {
     fn wait_for_device(&mut self) -> Result<(), IoError> {
         self.pages.complete_copies()?;
         self.pages.device.relocation_barrier()?;
-        self.ledger.timeline.pass_all();
-        self.poll();
+        self.note_all_finished();
         Ok(())
     }
 

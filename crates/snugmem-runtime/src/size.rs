@@ -1,6 +1,4 @@
-//! Sizes as people type them and read them.
-
-pub use snugmem_trace::show_size as show;
+//! Sizes as people type them.
 
 /// Digits after the point that can be worth a byte, with room to spare.
 const MOST_DECIMALS: usize = 18;

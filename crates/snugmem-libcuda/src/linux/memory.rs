@@ -1,0 +1,255 @@
+//! Allocating and freeing, with the driver's own semantics.
+
+use snugmem_runtime::{AT_ONCE, Block, Located, NO_STREAM, Order, Receipt, runtime};
+
+use super::cards::{self, Card, Queue};
+use super::driver::{self, Call, Handle, INVALID_VALUE, OUT_OF_MEMORY, Out, Outcome, ask};
+use super::pools::{self, Pool};
+use super::process::{self, Unserved};
+
+/// The driver's pitch, which also suits textures.
+const PITCH: u64 = 512;
+/// With less than this idle, a free does not ask whether the device is short of it.
+const MUCH_IDLE: u64 = 128 << 20;
+
+/// `cuMemAlloc`. The driver has the say on arguments that make no sense.
+pub fn allocate(call: Call<'_>, address: Out<'_, u64>, bytes: u64) -> Outcome {
+    let (Some(address), 1.., Ok(card)) = (address, bytes, cards::current()) else {
+        return call.pass();
+    };
+    let served = card.and_then(|card| {
+        card.note_taken(bytes);
+        take(card, bytes, AT_ONCE, 0)
+    });
+    match served {
+        Ok(receipt) => receipt.map(|it| _ = address.write(it.address)),
+        Err(cause) => leave(call, cause, bytes),
+    }
+}
+
+/// `cuMemAllocPitch`.
+pub fn allocate_pitched(
+    call: Call<'_>,
+    address: Out<'_, u64>,
+    pitch: Out<'_, u64>,
+    [width, height]: [u64; 2],
+    element: u32,
+) -> Outcome {
+    let row = width.checked_next_multiple_of(PITCH);
+    match (
+        pitch,
+        row.and_then(|row| Some((row, row.checked_mul(height)?))),
+    ) {
+        (Some(pitch), Some((row, bytes))) if matches!(element, 4 | 8 | 16) => {
+            pitch.write(row);
+            allocate(call, address, bytes)
+        }
+        _ => call.pass(),
+    }
+}
+
+/// `cuMemAllocAsync`, and with a pool `cuMemAllocFromPoolAsync`.
+///
+/// # Safety
+///
+/// The stream is alive.
+#[inline]
+pub unsafe fn allocate_on(
+    call: Call<'_>,
+    address: Out<'_, u64>,
+    bytes: u64,
+    pool: Option<Handle>,
+    stream: Handle,
+) -> Outcome {
+    // SAFETY: the caller's promise.
+    let queue = unsafe { cards::of_stream(call.stream(stream)) };
+    let (Some(address), 1.., Ok(queue)) = (address, bytes, queue) else {
+        return call.pass();
+    };
+    let served = match queue {
+        Queue::Served(card, stream) => pools::choose(card, pool).and_then(|pool| {
+            let receipt = take(card, bytes, stream, pool.note())?;
+            Ok(receipt.inspect(|receipt| pool.add_block(card, bytes, receipt)))
+        }),
+        Queue::Unserved(cause) => Err(cause),
+    };
+    match served {
+        Ok(receipt) => receipt.map(|it| _ = address.write(it.address)),
+        Err(cause) => leave(call, cause, bytes),
+    }
+}
+
+/// A lack of memory is the program's answer. After any other failure the driver gets the call.
+#[inline]
+fn take(
+    card: &Card,
+    bytes: u64,
+    stream: snugmem::Stream,
+    note: u64,
+) -> Result<Outcome<Receipt>, Unserved> {
+    let order = Order {
+        device: card.number,
+        bytes,
+        note,
+        ..Order::default()
+    };
+    match runtime().allocate_on(&order, stream) {
+        Ok(receipt) => Ok(Ok(receipt)),
+        Err(error) => match process::report(&error) {
+            OUT_OF_MEMORY => Ok(Err(OUT_OF_MEMORY)),
+            _ => Err(Unserved::Failure),
+        },
+    }
+}
+
+/// Has the driver make an allocation, and counts it.
+#[cold]
+pub fn leave(call: Call<'_>, cause: Unserved, bytes: u64) -> Outcome {
+    with_room(call).map(|()| process::count(cause, bytes))
+}
+
+/// Passes on a call for which the driver may need memory that is idle in the pool.
+#[inline]
+pub fn with_room(call: Call<'_>) -> Outcome {
+    match call.pass() {
+        Err(OUT_OF_MEMORY) if give_back_idle() => call.pass(),
+        outcome => outcome,
+    }
+}
+
+#[cold]
+fn give_back_idle() -> bool {
+    let held = || -> u64 {
+        runtime()
+            .opened()
+            .map(|gpu| gpu.stats().held_bytes[0].current)
+            .sum()
+    };
+    let before = held();
+    _ = runtime().empty_cache();
+    held() < before
+}
+
+/// `cuMemFree`. As in the driver, it waits for the device unless the block came from a pool.
+pub fn free(call: Call<'_>, address: u64) -> Outcome {
+    let Some((card, block)) = own_block(address) else {
+        return free_unknown(call, address);
+    };
+    let is_at_once = block.stream_id == AT_ONCE.id();
+    let stream = if is_at_once && wait_for_users(card)? {
+        AT_ONCE
+    } else {
+        NO_STREAM
+    };
+    let (block, receipt) = card.gpu.free_on(address, stream).ok_or(INVALID_VALUE)?;
+    note_free(card, &block);
+    if stream == AT_ONCE {
+        make_way(
+            card,
+            receipt.held_bytes.saturating_sub(receipt.allocated_bytes),
+        );
+    }
+    Ok(())
+}
+
+/// `cuMemFreeAsync`.
+///
+/// # Safety
+///
+/// The stream is alive.
+#[inline]
+pub unsafe fn free_on(call: Call<'_>, address: u64, stream: Handle) -> Outcome {
+    let stream = call.stream(stream);
+    // SAFETY: the caller's promise.
+    let Ok(queue) = (unsafe { cards::of_stream(stream) }) else {
+        return call.pass();
+    };
+    if let Queue::Served(card, stream) = queue
+        && let Some((block, _)) = card.gpu.free_on(address, stream)
+    {
+        note_free(card, &block);
+        return Ok(());
+    }
+    match own_block(address) {
+        None => free_unknown(call, address),
+        // A graph can free only what a graph has allocated.
+        Some(_) if matches!(queue, Queue::Unserved(Unserved::Graph)) => Err(INVALID_VALUE),
+        Some((card, _)) => {
+            // SAFETY: the caller's promise. The stream is of another context, which the block's
+            // fences do not follow.
+            unsafe { driver::cuStreamSynchronize(stream) }?;
+            let (block, _) = card.gpu.free_on(address, NO_STREAM).ok_or(INVALID_VALUE)?;
+            note_free(card, &block);
+            Ok(())
+        }
+    }
+}
+
+/// The block at `address`, unless it is a framework's.
+fn own_block(address: u64) -> Option<(&'static Card, Block)> {
+    let block = runtime().block(address).ok()?;
+    let is_own = block.stream_id == AT_ONCE.id() || Pool::of(&block).is_some();
+    Some((cards::numbered(block.device).filter(|_| is_own)?, block))
+}
+
+/// The driver must not be asked to free the pool's own mappings.
+#[cold]
+fn free_unknown(call: Call<'_>, address: u64) -> Outcome {
+    match runtime().locate(address) {
+        Located::Foreign => call.pass(),
+        _ => Err(INVALID_VALUE),
+    }
+}
+
+#[inline]
+fn note_free(card: &Card, block: &Block) {
+    match Pool::of(block) {
+        Some(pool) => pool.remove_block(card, block.bytes),
+        None => card.note_returned(block.bytes),
+    }
+}
+
+/// Waits as the driver's `cuMemFree` does, and says whether all the work has then finished.
+fn wait_for_users(card: &Card) -> Outcome<bool> {
+    let mut has_finished = true;
+    for user in card.with_peers() {
+        has_finished &=
+            (user.gpu.device().synchronize()).map_err(|it| process::report(&it.into()))?;
+    }
+    // During a capture only the driver can wait, or knows that this thread may not.
+    if !has_finished {
+        match ask(|address| driver::cuMemAlloc_v2(address, 1)) {
+            // SAFETY: nothing else has this address.
+            Ok(address) => unsafe { driver::cuMemFree_v2(address) }?,
+            Err(OUT_OF_MEMORY | driver::INVALID_CONTEXT) => {}
+            Err(status) => return Err(status),
+        }
+    }
+    Ok(has_finished)
+}
+
+/// Gives back at once what the program believes to be free, if that is more than the device has
+/// left for others.
+fn make_way(card: &Card, idle: u64) {
+    let bytes = card.believed_free(idle);
+    let device_free = || snugmem::ComputeStorage::available_memory(card.gpu.device());
+    if bytes >= MUCH_IDLE && device_free().is_some_and(|free| free < bytes) {
+        _ = card.gpu.trim(bytes);
+        card.note_taken(bytes);
+    }
+}
+
+/// `cuMemGetInfo`. Under a limit the device has that size, and only the pool's memory is in use.
+pub fn describe(free: Out<'_, u64>, total: Out<'_, u64>) -> Outcome {
+    let (mut really_free, mut size) = (0, 0);
+    driver::cuMemGetInfo_v2(&mut really_free, &mut size)?;
+    let size = runtime().settings().limit_of(size);
+    let room = cards::current()?.map_or(really_free, |card| {
+        let [new, idle] = card.gpu.new_and_idle_room();
+        new + card.believed_free(idle)
+    });
+    for (out, bytes) in [(free, room.min(size)), (total, size)] {
+        out.map(|out| out.write(bytes));
+    }
+    Ok(())
+}

@@ -11,6 +11,8 @@ from typing import Any
 
 GIB = 2**30
 WORKER = Path(__file__).with_name("worker.py")
+ALLOCATORS = ("default", "expandable", "snugmem", "async", "snugmem-async")
+"""The last two are PyTorch's back end `cudaMallocAsync`, on the driver and under `snugmem run`."""
 
 
 class WorkerError(Exception):
@@ -18,8 +20,8 @@ class WorkerError(Exception):
 
 
 def allocator_name(text: str) -> str:
-    """Check an allocator's name: `default`, `expandable`, `snugmem` or `snugmem:PAGE_SIZE`."""
-    if text not in ("default", "expandable") and text.partition(":")[0] != "snugmem":
+    """Check an allocator's name: one of `ALLOCATORS`, or `snugmem:PAGE_SIZE`."""
+    if text not in ALLOCATORS and text.partition(":")[0] != "snugmem":
         raise ValueError(text)
     return text
 
@@ -41,6 +43,11 @@ class Worker:
         self._backend = "native"
         if kind == "expandable":
             environment["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+        elif kind.endswith("async"):
+            self._backend = "cudaMallocAsync"
+            environment["PYTORCH_CUDA_ALLOC_CONF"] = "backend:cudaMallocAsync"
+            if kind == "snugmem-async":
+                command += ["-m", "snugmem", "run", "--", sys.executable]
         elif kind == "snugmem":
             self._backend = "snugmem"
             command += ["-m", "snugmem", "run", "--spill", spill]
@@ -66,11 +73,15 @@ class Worker:
 
     def ask(self, order: str) -> dict[str, Any]:
         """Send one line, and wait for the answer."""
+        self.tell(order)
+        return self.read()
+
+    def tell(self, order: str) -> None:
+        """Send one line."""
         assert self._process.stdin is not None
         # The read reports a worker that has died.
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(f"{order}\n".encode())
-        return self.read()
 
     def run(self, job: str, free_gib: float | None = None) -> dict[str, Any]:
         """Run one pass of a job that must fit, after filling the card down to `free_gib`."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any, TypeVar
 
-from harness import GIB, Worker, WorkerError, allocator_name, print_header, print_row
+from harness import ALLOCATORS, GIB, Worker, WorkerError, allocator_name, print_header, print_row
 
 T = TypeVar("T")
 Passes = dict[str, list[dict[str, Any]]]
@@ -87,7 +87,7 @@ def parse_arguments() -> argparse.Namespace:
         type=allocator_name,
         default=["default", "expandable", "snugmem"],
         metavar="NAME",
-        help="default, expandable, snugmem or snugmem:PAGE_SIZE (default: the first three)",
+        help=f"{', '.join(ALLOCATORS)} or snugmem:PAGE_SIZE (default: the first three)",
     )
     parser.add_argument("--repeats", type=int, default=3, help="timed passes (default: 3)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save every pass, for fit.py")

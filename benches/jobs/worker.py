@@ -27,10 +27,28 @@ def answer(**fields: object) -> None:
 def peaks() -> dict[str, int]:
     stats = torch.cuda.memory_stats()
     return {
-        "requested": stats["requested_bytes.all.peak"],
+        # The back end `cudaMallocAsync` has only the second, and does not round it.
+        "requested": stats["requested_bytes.all.peak"] or stats["allocated_bytes.all.peak"],
         "reserved": stats["reserved_bytes.all.peak"],
         "spilled": snugmem.stats().peak_spilled_bytes,
     }
+
+
+def digests(job: str) -> list[str]:
+    """Run a job with deterministic kernels, and give the sum of each output of each layer."""
+    sums = []
+
+    def note(module: Any, _inputs: object, output: object) -> None:
+        if isinstance(output, torch.Tensor) and not list(module.children()):
+            sums.append(output.detach().sum(dtype=torch.float32))
+
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        workloads.run(job)
+    gc.collect()
+    torch.cuda.empty_cache()
+    return [total.hex() for total in torch.stack(sums).tolist()]
 
 
 def time_passes() -> None:
@@ -43,6 +61,9 @@ def time_passes() -> None:
     for line in sys.stdin:
         if line == "trim_host\n":
             answer(trimmed=snugmem.trim_host())
+            continue
+        if line.startswith("digests "):
+            answer(digests=digests(line.split()[1]))
             continue
         job, *free_gib = line.split()
         if free_gib:

@@ -36,17 +36,14 @@ def read(init_file: str) -> "TorchBuild":
 
 def prepare(init_file: str) -> str | None:
     """The shim for the PyTorch with this `__init__.py`, or None if it needs none."""
-    torch = sys.modules.get("torch")
-    if not _stand_in.is_on():
-        shim = _shim_or_refusal(read(init_file))
-    elif any("cudaMallocAsync" in os.environ.get(variable, "") for variable in _CONF_VARIABLES):
+    chosen = "".join(os.environ.get(variable, "") for variable in _CONF_VARIABLES)
+    if _stand_in.is_on() and "cudaMallocAsync" in chosen:
         # The stand-in serves that back end.
         return None
-    else:
-        shim = _shim_if_any(init_file)
-    if shim and torch and not _is_attached and torch.cuda.is_initialized():
+    torch = sys.modules.get("torch")
+    if torch and not _is_attached and torch.cuda.is_initialized():
         raise InstallError(f"PyTorch has already started CUDA: {_INSTALL_EARLIER}")
-    return shim
+    return _shim_if_any(init_file) if _stand_in.is_on() else _shim_or_refusal(read(init_file))
 
 
 def choose_backend(torch: ModuleType) -> None:

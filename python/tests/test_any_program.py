@@ -5,7 +5,6 @@ import re
 import sys
 
 import pytest
-
 from conftest import PRELUDE
 
 DRIVER = """
@@ -103,6 +102,8 @@ def test_a_script_on_an_old_pytorch_gets_the_stand_in(machine):
 def test_with_no_driver_the_environment_is_untouched(machine):
     code = "import os; print(sorted(os.environ.items()))"
     command = [sys.executable, "-c", code]
-    plain = machine.run("-c", f"import os; os.execv({sys.executable!r}, {command!r})", LD_LIBRARY_PATH="")
+    plain = machine.run(
+        "-c", f"import os; os.execv({sys.executable!r}, {command!r})", LD_LIBRARY_PATH=""
+    )
     ours = machine.snugmem("run", "--spill=1g", "--", *command, LD_LIBRARY_PATH="")
     assert (ours.stdout, ours.stderr) == (plain.stdout, "")

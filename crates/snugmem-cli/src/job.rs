@@ -27,6 +27,14 @@ impl Job {
             return Err("--launches adds to a trace: name its file with --trace".into());
         }
         // Python's `-m` and `-c` must pass, so clap has let any unknown option through.
+        if args
+            .get("trace")
+            .is_some_and(|it| it.as_encoded_bytes().starts_with(b"-"))
+        {
+            return Err(
+                "--trace needs the name of a file; write one that starts with - as ./-name".into(),
+            );
+        }
         let first = args.program[0].to_string_lossy();
         if first.starts_with('-') && first != "-" && !matches!(first.get(..2), Some("-m" | "-c")) {
             return Err(format!(

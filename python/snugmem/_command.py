@@ -1,5 +1,6 @@
 """The `snugmem` command. It is in Rust, but for what `run` does with a Python script."""
 
+import ast
 import os
 import re
 import shutil
@@ -23,30 +24,46 @@ def main() -> int:
     if program in (["-m"], ["-c"]):
         say("error: name a script, a module or some code to run")
         return 2
+    is_python = _is_python(program[0], follows_dashes=sys.argv[-len(program) - 1] == "--")
     try:
-        return _run_python(settings, program) if _is_python(program[0]) else _run(settings, program)
+        return _run_python(settings, program) if is_python else _run(settings, program)
     except InstallError as error:
         say(f"error: {error}")
         return 1
 
 
-def _is_python(word: str) -> bool:
+def _is_python(word: str, follows_dashes: bool) -> bool:
     """Whether a command line that starts with `word` is Python's, and names no program."""
     if word.startswith("-") or word.endswith(".py"):
         return True
-    if os.path.isdir(word):
-        return os.path.exists(os.path.join(word, "__main__.py")) or not shutil.which(word)
+    is_program = shutil.which(word) is not None
+    if is_program and follows_dashes:
+        return False
     if not os.path.isfile(word):
-        # A pipe, as in `<(command)`.
-        return os.path.exists(word)
+        # A package, or a pipe as in `<(command)`.
+        has_main = os.path.exists(os.path.join(word, "__main__.py"))
+        return has_main or (os.path.exists(word) and not is_program)
     try:
         with open(word, "rb") as file:
             first = file.readline(256)
+            if first.startswith(b"\x7fELF") or word.endswith(".sh"):
+                return False
+            text = first + file.read()
     except OSError:
         return False
-    if first.startswith(b"#!"):
-        return b"python" in first
-    return not first.startswith(b"\x7fELF") and not word.endswith(".sh")
+    if not first.startswith(b"#!"):
+        return not is_program or _parses(text)
+    # A short shell script may parse as Python, and a Python script may start itself with a shell.
+    is_shell = re.search(rb"sh\b", first) and not re.search(rb"^(import|from) ", text, re.MULTILINE)
+    return b"python" in first or (not is_shell and _parses(text))
+
+
+def _parses(text: bytes) -> bool:
+    try:
+        ast.parse(text)
+    except (SyntaxError, ValueError):
+        return False
+    return True
 
 
 def _run(settings: Settings, program: list[str]) -> int:

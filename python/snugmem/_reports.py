@@ -4,13 +4,35 @@ import atexit
 import os
 import sys
 
-from snugmem import _native
+from snugmem import _native, _stand_in
+from snugmem._messages import say
+
+# Only the stand-in can serve these.
+_OTHER_RUNTIMES = ("jax", "tensorflow", "numba.cuda", "rmm", "onnxruntime")
 
 
 def finish_at_exit() -> None:
     """Call it once."""
     atexit.register(_native.finish)
+    if not _stand_in.is_on():
+        atexit.register(_name_unserved_runtime, os.getpid())
     os.register_at_fork(after_in_child=_after_fork)
+
+
+def _name_unserved_runtime(process: int) -> None:
+    names = [name for name in _OTHER_RUNTIMES if name in sys.modules]
+    if names and process == os.getpid() and not _native.summaries() and _has_loaded_driver():
+        say(f"{names[0]} went round snugmem: to serve it, use `snugmem run -- python SCRIPT`")
+
+
+def _has_loaded_driver() -> bool:
+    import ctypes
+
+    try:
+        ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
 
 
 def _after_fork() -> None:

@@ -40,10 +40,28 @@ def test_a_tool_on_the_path_and_a_shell_script_get_snugmem(machine):
 def test_a_python_file_of_any_name_is_still_a_script(machine):
     machine.add_cupy()
     code = "import os; print('LD_PRELOAD' in os.environ)"
-    add_program(machine, "tool", f"#!/no/such/python\n{code}")
-    machine.write("notes.txt", code)
-    for script in ("tool", "notes.txt"):
-        assert machine.snugmem("run", "--", script).stdout == "False\n"
+    for first in ("#!/no/such/python", "#!/usr/bin/env -S uv run --script", "#!/bin/sh", ""):
+        add_program(machine, "tool", f"{first}\n{code}")
+        for words in (["tool"], ["./tool"], ["--", "tool"]):
+            assert machine.snugmem("run", *words).stdout == "False\n"
+
+
+def test_after_dashes_a_program_comes_first(machine):
+    machine.write("echo", "some notes")
+    add_program(
+        machine, "tool", f"#!{machine.python}\nimport os; print('LD_PRELOAD' in os.environ)"
+    )
+    assert machine.snugmem("run", "--", "./tool").stdout == "True\n"
+    for words in (["echo"], ["--", "echo"]):
+        assert machine.snugmem("run", *words, "ran").stdout == "ran\n"
+
+
+def test_a_script_whose_runtime_needs_the_stand_in_is_told(machine):
+    machine.add_cupy()
+    machine.write("jax.py", DRIVER + "malloc(1)")
+    (message,) = machine.job("import jax").stderr.splitlines()
+    assert "jax went round snugmem" in message
+    assert machine.job("import jax, cupy; cupy.alloc(1)").stderr == ""
 
 
 def test_a_program_does_not_inherit_the_signals_that_python_ignores(machine):

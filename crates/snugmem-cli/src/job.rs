@@ -21,8 +21,10 @@ pub struct Job {
 
 impl Job {
     pub(crate) fn new(args: RunArgs) -> Result<Self, String> {
-        let options =
-            Options::resolve(|name| args.get(name).cloned()).map_err(|it| it.to_string())?;
+        let (options, bad) = Options::resolve(|name| args.get(name).cloned());
+        if let Some(bad) = bad.first() {
+            return Err(bad.to_string());
+        }
         if options.launches && options.trace.is_none() {
             return Err("--launches adds to a trace: name its file with --trace".into());
         }

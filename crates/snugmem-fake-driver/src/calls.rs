@@ -225,7 +225,7 @@ calls! { it;
     cuMemAllocAsync(address: Out<u64>, bytes: u64) { give(address, it.allocate(bytes)?) }
     cuMemAllocAsync_ptsz(address: Out<u64>, bytes: u64) { give(address, it.allocate(bytes)?) }
     cuMemAllocFromPoolAsync(address: Out<u64>, bytes: u64) { give(address, it.allocate(bytes)?) }
-    cuMemFree_v2(address: u64) { it.free(address) }
+    cuMemFree_v2(address: u64) { it.free(address).and_then(|()| wait(it.fence_work(current()?))) }
     cuMemFreeAsync(address: u64) { it.free(address) }
     cuMemFreeAsync_ptsz(address: u64) { it.free(address) }
     cuArrayCreate_v2(array: Out<u64>, bytes: &u64) { give(array, it.allocate(*bytes)?) }

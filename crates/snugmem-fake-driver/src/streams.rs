@@ -182,8 +182,13 @@ impl Machine {
 
     pub fn fence_context(&mut self, gpu: usize) -> Outcome<Vec<Arc<dyn Fence>>> {
         self.refuse_captures(|stream| stream.gpu == gpu)?;
+        Ok(self.fence_work(gpu))
+    }
+
+    /// The fences after all of a GPU's real work, whatever is being captured.
+    pub fn fence_work(&mut self, gpu: usize) -> Vec<Arc<dyn Fence>> {
         let busy = self.streams.busy.range((gpu, 0)..(gpu + 1, 0));
-        Ok(self.fences(Vec::from_iter(busy.map(|it| it.1))))
+        self.fences(Vec::from_iter(busy.map(|it| it.1)))
     }
 
     pub fn record(

@@ -31,16 +31,15 @@ impl Gpu {
     /// Call this before a capture begins on any stream. Until as many have [ended](Self::end_capture),
     /// nothing fences the whole GPU or waits for it.
     pub fn begin_capture(&self) {
-        let State { pool, table } = &mut *self.lock();
         // What has been freed until now can then serve the capture.
-        pool.poll_fences();
+        self.lock().pool.poll_fences();
+        // This waits while another thread waits for the GPU, so the lock must not be held.
+        let capture = self.device.announce_capture();
+        let table = &mut self.lock().table;
         if table.captures.announced.is_empty() {
             table.captures.first_serial = table.serial;
         }
-        table
-            .captures
-            .announced
-            .push(self.device.announce_capture());
+        table.captures.announced.push(capture);
     }
 
     /// Call this after a capture has ended, or has failed to begin.

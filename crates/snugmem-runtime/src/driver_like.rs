@@ -19,9 +19,6 @@ pub const AT_ONCE: Stream = Stream::new(1 << 60);
 /// cbindgen:ignore
 pub const NO_STREAM: Stream = Stream::new(1 << 60 | 1);
 
-/// A trim must not wait for work, but even on an idle GPU a new fence takes a moment to pass.
-const MOMENT: Duration = Duration::from_millis(20);
-
 /// What is at an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Located {
@@ -82,11 +79,12 @@ impl Gpu {
         Some((block, self.remove(state, address)?))
     }
 
-    /// Gives back at most `bytes` of the idle memory whose work has finished.
-    pub fn trim(&self, bytes: u64) -> Result<(), Error> {
+    /// Gives back at most `bytes` of the idle memory whose work finishes within `patience`, and
+    /// returns how much that was.
+    pub fn trim(&self, bytes: u64, patience: Duration) -> Result<u64, Error> {
         let start = Instant::now();
-        while !self.lock().pool.poll_fences() && start.elapsed() < MOMENT {
-            thread::sleep(MOMENT / 200);
+        while !self.lock().pool.poll_fences() && start.elapsed() < patience {
+            thread::sleep(patience / 100);
         }
         self.change(|pool| pool.trim_at_most(bytes))
     }

@@ -48,23 +48,25 @@ impl Options {
         "launches",
     ];
 
-    /// Takes each from the command line, by way of `given`, or else from the environment.
-    pub fn resolve(given: impl Fn(&str) -> Option<OsString>) -> Result<Self, BadOption> {
-        let mut options = Self::default();
+    /// Takes each from the command line, by way of `given`, or else from the environment. Those
+    /// that make no sense are left unset, and listed.
+    pub fn resolve(given: impl Fn(&str) -> Option<OsString>) -> (Self, Vec<BadOption>) {
+        let (mut options, mut bad) = (Self::default(), Vec::new());
         for name in Self::NAMES {
             let (value, origin) = match (given(name), env::var_os(variable(name))) {
                 (Some(value), _) => (value, format!("--{}", name.replace('_', "-"))),
                 (None, Some(value)) if !value.is_empty() => (value, variable(name)),
                 (None, _) => continue,
             };
-            let outcome = options.set(name, &value);
-            outcome.map_err(|reason| BadOption {
-                value,
-                origin,
-                reason,
-            })?;
+            if let Err(reason) = options.set(name, &value) {
+                bad.push(BadOption {
+                    value,
+                    origin,
+                    reason,
+                });
+            }
         }
-        Ok(options)
+        (options, bad)
     }
 
     /// Sets the one with this name, or says what is wrong with `value`.

@@ -227,7 +227,7 @@ impl Runtime {
         gpu.listen(&setup.listeners);
         // The thread starts only now, so a process can fork until it uses a GPU.
         if let Some(period) = setup.settings.release_after {
-            sweeper::start(&gpu, period, || true);
+            sweeper::start(&gpu, period, Gpu::sweep);
         }
         let gpu = self.gpus[number].get_or_init(|| gpu);
         if setup.grants_all {

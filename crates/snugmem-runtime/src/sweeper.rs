@@ -6,27 +6,38 @@ use std::time::Duration;
 
 use crate::{Gpu, Runtime, lock};
 
-/// Sweeps `gpu` once in each period in which that `is_wanted`.
-pub(crate) fn start(gpu: &Arc<Gpu>, period: Duration, is_wanted: fn() -> bool) {
+/// Runs `sweep` on `gpu` once in each period.
+pub(crate) fn start(
+    gpu: &Arc<Gpu>,
+    period: Duration,
+    mut sweep: impl FnMut(&Gpu) + Send + 'static,
+) {
     let weak = Arc::downgrade(gpu);
-    let sweep = move || {
-        while weak.upgrade().is_some_and(|gpu| gpu.sweep(is_wanted)) {
+    let mut goes_on = move |gpu: Arc<Gpu>| {
+        let may_sweep = lock(&gpu.may_sweep);
+        may_sweep.then(|| sweep(&gpu)).is_some()
+    };
+    let run = move || {
+        while weak.upgrade().is_some_and(&mut goes_on) {
             thread::sleep(period);
         }
     };
     // A process that can have no more threads only keeps its idle memory.
     _ = thread::Builder::new()
         .name("snugmem-sweep".into())
-        .spawn(sweep);
+        .spawn(run);
 }
 
 impl Runtime {
-    /// Sweeps an open GPU in each period in which that `is_wanted`, unless the settings have a
-    /// period of their own.
-    pub fn sweep_by_default(&self, device: usize, period: Duration, is_wanted: fn() -> bool) {
-        let gpu = self.gpus[device].get();
-        if let Some(gpu) = gpu.filter(|gpu| gpu.settings.release_after.is_none()) {
-            start(gpu, period, is_wanted);
+    /// Runs `sweep` on an open GPU once in each period, on a thread of its own.
+    pub fn keep_sweeping(
+        &self,
+        device: usize,
+        period: Duration,
+        sweep: impl FnMut(&Gpu) + Send + 'static,
+    ) {
+        if let Some(gpu) = self.gpus[device].get() {
+            start(gpu, period, sweep);
         }
     }
 
@@ -38,15 +49,11 @@ impl Runtime {
 }
 
 impl Gpu {
-    /// Gives back the pages that have stood idle since the last sweep. Says whether to go on.
-    fn sweep(&self, is_wanted: fn() -> bool) -> bool {
-        let may_sweep = lock(&self.may_sweep);
-        if *may_sweep && is_wanted() {
-            self.lock().pool.poll_fences();
-            // A page that the driver will not take back is offered again next time.
-            _ = self.state.sweep();
-            self.follow_pages(&mut self.lock());
-        }
-        *may_sweep
+    /// Gives back the pages that have stood idle since the last sweep.
+    pub fn sweep(&self) {
+        self.lock().pool.poll_fences();
+        // A page that the driver will not take back is offered again next time.
+        _ = self.state.sweep();
+        self.follow_pages(&mut self.lock());
     }
 }

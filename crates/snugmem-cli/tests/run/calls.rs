@@ -19,6 +19,8 @@ cases! {
     pools_and_the_device_count_each_byte_once: "pools" [];
     a_capture_is_not_broken_and_its_nodes_are_the_drivers: "graph" [];
     the_driver_and_other_processes_get_what_was_freed: "others_get_idle_memory" [];
+    they_get_it_also_beside_a_pool_that_keeps_its_own: "beside_a_cache" ["CUDA out of memory"];
+    our_threads_take_none_of_the_programs_signals: "waits_for_a_signal" [];
     a_peer_reaches_a_block_and_a_free_waits_for_it: "peers" [];
     a_handle_opens_its_block_until_that_is_freed: "shares" ["its owner has freed it"];
     a_reset_frees_what_belongs_to_the_context: "reset" [];

@@ -127,6 +127,13 @@ fn the_folder_belongs_to_the_user_alone() {
 }
 
 #[test]
+fn a_setting_that_the_job_has_spoilt_is_named_and_the_others_hold() {
+    let ran = Machine::new().run("--limit=50% env SNUGMEM_TRACE=gone/t.csv cases size");
+    assert_eq!(ran.out, "384 of 512\n");
+    ran.says(&["ignoring the invalid value 'gone/t.csv' for SNUGMEM_TRACE"]);
+}
+
+#[test]
 fn what_cannot_be_run_is_named() {
     let machine = Machine::new();
     fs::write(machine.path("work/job.sh"), "").unwrap();

@@ -42,6 +42,13 @@ fn the_first_process_to_use_a_gpu_has_the_plain_name_and_a_late_fork_has_nothing
 }
 
 #[test]
+fn a_program_that_dies_for_lack_of_memory_leaves_its_rows() {
+    let machine = Machine::new();
+    machine.run("--trace t.csv cases dies_when_refused");
+    assert_eq!(files(&machine)[0].1, "op,id,bytes,stream\na,0,1048576,0\n");
+}
+
+#[test]
 fn a_trace_can_be_explained() {
     let machine = Machine::new();
     machine.run("--trace t.csv.gz cases streams");

@@ -1,17 +1,20 @@
 //! Tells the runtime of each capture, since a fence or a wait for the whole GPU would break it.
+//!
+//! A capture may spread to other GPUs, or be in a green context, which a fence covers too. So every
+//! GPU that is open hears of every one.
 
 use std::sync::Mutex;
 use std::thread::{self, ThreadId};
 
-use super::cards::{self, Card, Queue};
+use super::cards::{self, Card};
 use super::driver::{self, Call, Handle, Outcome, PER_THREAD_STREAM, ask};
 use super::lock;
 
 /// A stream's handle, and its thread if that matters.
 type Key = (Handle, Option<ThreadId>);
 
-/// The streams on which a capture has begun and not ended.
-static BEGUN: Mutex<Vec<(Key, &'static Card)>> = Mutex::new(Vec::new());
+/// The streams on which a capture has begun and not ended, each with the cards that were told.
+static BEGUN: Mutex<Vec<(Key, Vec<&'static Card>)>> = Mutex::new(Vec::new());
 
 fn key(stream: Handle) -> Key {
     (
@@ -25,13 +28,11 @@ fn key(stream: Handle) -> Key {
 /// The stream is alive.
 pub unsafe fn begin(call: Call<'_>, stream: Handle) -> Outcome {
     let stream = call.stream(stream);
-    // SAFETY: the caller's promise.
-    let Ok(Queue::Served(card, _)) = (unsafe { cards::of_stream(stream) }) else {
-        return call.pass();
-    };
-    card.gpu.begin_capture();
-    call.pass().inspect_err(|_| card.gpu.end_capture())?;
-    lock(&BEGUN).push((key(stream), card));
+    // SAFETY: the caller's promise. This opens the stream's own card.
+    _ = unsafe { cards::of_stream(stream) };
+    let told = Vec::from_iter(cards::opened().inspect(|card| card.gpu.begin_capture()));
+    call.pass().inspect_err(|_| tell_of_end(&told))?;
+    lock(&BEGUN).push((key(stream), told));
     Ok(())
 }
 
@@ -46,28 +47,34 @@ pub unsafe fn end(call: Call<'_>, stream: Handle) -> Outcome {
     let goes_on =
         || ask(|it| unsafe { driver::cuStreamIsCapturing(stream, it) }).is_ok_and(|it| it != 0);
     if outcome.is_ok() || !goes_on() {
-        take(key(stream)).inspect(|card| card.gpu.end_capture());
+        tell_of_end(&take(key(stream)));
     }
     outcome
 }
 
 /// Destroying a stream ends its capture. Its handle may be another's as soon as the driver returns.
 pub fn destroy_stream(call: Call<'_>, stream: Handle) -> Outcome {
-    let (card, outcome) = (take(key(stream)), call.pass());
-    card.inspect(|card| card.gpu.end_capture());
+    let (told, outcome) = (take(key(stream)), call.pass());
+    tell_of_end(&told);
     outcome
 }
 
 /// Ends the captures on a card.
 pub fn forget(card: &Card) {
-    let ended = lock(&BEGUN)
-        .extract_if(.., |it| it.1.number == card.number)
-        .count();
-    (0..ended).for_each(|_| card.gpu.end_capture());
+    for (_, told) in lock(&BEGUN).iter_mut() {
+        tell_of_end(&Vec::from_iter(
+            told.extract_if(.., |it| it.number == card.number),
+        ));
+    }
 }
 
-fn take(key: Key) -> Option<&'static Card> {
-    let mut begun = lock(&BEGUN);
-    let at = begun.iter().position(|it| it.0 == key)?;
-    Some(begun.remove(at).1)
+fn take(key: Key) -> Vec<&'static Card> {
+    lock(&BEGUN)
+        .extract_if(.., |it| it.0 == key)
+        .flat_map(|it| it.1)
+        .collect()
+}
+
+fn tell_of_end(told: &[&Card]) {
+    told.iter().for_each(|card| card.gpu.end_capture());
 }

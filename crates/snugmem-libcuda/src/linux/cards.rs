@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use snugmem::Stream;
 use snugmem::cuda::internal::stream_with_id;
-use snugmem_runtime::reports::say;
+use snugmem_runtime::reports::{self, say};
 use snugmem_runtime::{Gpu, MOST_GPUS, runtime};
 
 use super::driver::{self, Handle, LEGACY_STREAM, Outcome, ask};
@@ -16,6 +16,8 @@ use super::process::{self, Unserved};
 /// The driver gives freed memory back at once, and other processes may be waiting for it. Ours goes
 /// back when it has stood idle for one or two of these.
 const RETURN_PERIOD: Duration = Duration::from_millis(500);
+/// A trim must not wait for work, but even on an idle GPU a new fence takes a moment to pass.
+pub const MOMENT: Duration = Duration::from_millis(20);
 
 /// A GPU, in its primary context. A `CUdevice` is its number.
 pub struct Card {
@@ -70,14 +72,18 @@ pub fn current() -> Outcome<Result<&'static Card, Unserved>> {
     ask(driver::cuCtxGetCurrent).map(of_context)
 }
 
+#[inline]
+pub fn opened() -> impl Iterator<Item = &'static Card> {
+    CARDS[..END.load(Relaxed)].iter().filter_map(OnceLock::get)
+}
+
 pub fn numbered(number: usize) -> Option<&'static Card> {
     CARDS.get(number)?.get()
 }
 
 #[inline]
 fn of_context(context: Handle) -> Result<&'static Card, Unserved> {
-    let mut known = CARDS[..END.load(Relaxed)].iter().filter_map(OnceLock::get);
-    known
+    opened()
         .find(|card| card.context == context)
         .map_or_else(|| open(context), Ok)
 }
@@ -90,12 +96,12 @@ fn open(context: Handle) -> Result<&'static Card, Unserved> {
     let count = ask(driver::cuDeviceGetCount).unwrap_or(0);
     let device = (0..count).find(|&device| active_primary(device) == Ok(Some(context)));
     let number = device.ok_or(Unserved::OwnContext)? as usize;
-    let gpu = runtime().gpu(number).map_err(|error| {
+    let gpu = process::without_signals(|| runtime().gpu(number)).map_err(|error| {
         FAILURE.call_once(|| say(format_args!("cannot serve GPU {number}: {error}")));
         Unserved::Failure
     })?;
     let card = CARDS[number].get_or_init(|| {
-        runtime().sweep_by_default(number, RETURN_PERIOD, || !HAS_CACHE.load(Relaxed));
+        process::without_signals(|| runtime().keep_sweeping(number, RETURN_PERIOD, sweep(number)));
         let (returned, peers) = Default::default();
         Card {
             number,
@@ -109,6 +115,25 @@ fn open(context: Handle) -> Result<&'static Card, Unserved> {
     (card.context == context)
         .then_some(card)
         .ok_or(Unserved::OwnContext)
+}
+
+/// What a card's thread does in each period. With `release_after`, the user has chosen instead.
+fn sweep(number: usize) -> impl FnMut(&Gpu) + Send {
+    let (is_chosen, mut returned_before) = (runtime().settings().release_after.is_some(), 0);
+    move |gpu| {
+        reports::flush();
+        match numbered(number).filter(|_| !is_chosen) {
+            Some(card) if HAS_CACHE.load(Relaxed) => {
+                let returned = card.returned.load(Relaxed);
+                if let bytes @ 1.. = returned.min(std::mem::replace(&mut returned_before, returned))
+                {
+                    card.give_back(bytes, Duration::ZERO);
+                }
+            }
+            Some(_) => gpu.sweep(),
+            None => {}
+        }
+    }
 }
 
 fn active_primary(device: i32) -> Outcome<Option<Handle>> {
@@ -136,6 +161,11 @@ impl Card {
         (0..=all.ilog2() as usize)
             .filter(move |it| all >> it & 1 == 1)
             .filter_map(numbered)
+    }
+
+    /// Gives back up to `bytes` that the program believes to be free. It may try again later.
+    pub fn give_back(&self, bytes: u64, patience: Duration) {
+        self.note_taken(self.gpu.trim(bytes, patience).unwrap_or(0));
     }
 
     pub fn forget_peers(&self) {

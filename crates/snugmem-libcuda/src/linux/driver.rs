@@ -18,7 +18,6 @@ pub type Out<'a, T> = Option<&'a mut mem::MaybeUninit<T>>;
 
 pub const INVALID_VALUE: Status = 1;
 pub const OUT_OF_MEMORY: Status = 2;
-pub const INVALID_CONTEXT: Status = 201;
 pub const MAP_FAILED: Status = 205;
 pub const NOT_FOUND: Status = 500;
 pub const NOT_SUPPORTED: Status = 801;

@@ -67,10 +67,12 @@ fn choose_provider() -> Option<Provider> {
         mem::transmute::<*mut c_void, Option<Provider>>(symbol)
     };
     if provider.is_none() {
-        match Options::resolve(|_| None).map(|options| reports::start(&options)) {
-            Ok(Ok(())) => {}
-            Ok(Err(error)) => reports::say(format_args!("there will be no trace: {error}")),
-            Err(error) => reports::say(format_args!("all settings are ignored: {error}")),
+        // `run` has checked them, but the job may have changed them since.
+        let (options, bad) = Options::resolve(|_| None);
+        bad.iter()
+            .for_each(|bad| reports::say(format_args!("ignoring the {bad}")));
+        if let Err(error) = reports::start(&options) {
+            reports::say(format_args!("there will be no trace: {error}"));
         }
     }
     provider

@@ -18,8 +18,8 @@ pub fn allocate(call: Call<'_>, address: Out<'_, u64>, bytes: u64) -> Outcome {
         return call.pass();
     };
     let served = card.and_then(|card| {
-        card.note_taken(bytes);
-        take(card, bytes, AT_ONCE, 0)
+        let receipt = take(card, bytes, AT_ONCE, 0)?;
+        Ok(receipt.inspect(|_| card.note_taken(bytes)))
     });
     match served {
         Ok(receipt) => receipt.map(|it| _ = address.write(it.address)),
@@ -211,21 +211,24 @@ fn note_free(card: &Card, block: &Block) {
 
 /// Waits as the driver's `cuMemFree` does, and says whether all the work has then finished.
 fn wait_for_users(card: &Card) -> Outcome<bool> {
+    let fail = |error: snugmem::IoError| process::report(&error.into());
     let mut has_finished = true;
-    for user in card.with_peers() {
-        has_finished &=
-            (user.gpu.device().synchronize()).map_err(|it| process::report(&it.into()))?;
-    }
-    // During a capture only the driver can wait, or knows that this thread may not.
-    if !has_finished {
-        match ask(|address| driver::cuMemAlloc_v2(address, 1)) {
-            // SAFETY: nothing else has this address.
-            Ok(address) => unsafe { driver::cuMemFree_v2(address) }?,
-            Err(OUT_OF_MEMORY | driver::INVALID_CONTEXT) => {}
-            Err(status) => return Err(status),
+    for device in card.with_peers().map(|user| user.gpu.device()) {
+        if !device.synchronize().map_err(fail)? {
+            has_finished &= device
+                .in_context(wait_beside_capture)
+                .map_err(fail)?
+                .is_ok();
         }
     }
     Ok(has_finished)
+}
+
+/// The driver's own free is the one way to wait for a context without breaking its captures.
+fn wait_beside_capture() -> Outcome {
+    let address = ask(|address| driver::cuMemAlloc_v2(address, 1))?;
+    // SAFETY: nothing else has this address.
+    unsafe { driver::cuMemFree_v2(address) }
 }
 
 /// Gives back at once what the program believes to be free, if that is more than the device has
@@ -234,8 +237,7 @@ fn make_way(card: &Card, idle: u64) {
     let bytes = card.believed_free(idle);
     let device_free = || snugmem::ComputeStorage::available_memory(card.gpu.device());
     if bytes >= MUCH_IDLE && device_free().is_some_and(|free| free < bytes) {
-        _ = card.gpu.trim(bytes);
-        card.note_taken(bytes);
+        card.give_back(bytes, cards::MOMENT);
     }
 }
 
@@ -243,11 +245,14 @@ fn make_way(card: &Card, idle: u64) {
 pub fn describe(free: Out<'_, u64>, total: Out<'_, u64>) -> Outcome {
     let (mut really_free, mut size) = (0, 0);
     driver::cuMemGetInfo_v2(&mut really_free, &mut size)?;
-    let size = runtime().settings().limit_of(size);
-    let room = cards::current()?.map_or(really_free, |card| {
+    let mut room = really_free;
+    if let Ok(card) = cards::current()? {
         let [new, idle] = card.gpu.new_and_idle_room();
-        new + card.believed_free(idle)
-    });
+        (room, size) = (
+            new + card.believed_free(idle),
+            runtime().settings().limit_of(size),
+        );
+    }
     for (out, bytes) in [(free, room.min(size)), (total, size)] {
         out.map(|out| out.write(bytes));
     }

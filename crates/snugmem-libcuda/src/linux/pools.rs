@@ -254,7 +254,8 @@ impl Pool {
         let card = cards::numbered(self.device).filter(|_| bytes > 0);
         card.map_or(Ok(()), |card| {
             card.gpu
-                .trim(bytes)
+                .trim(bytes, cards::MOMENT)
+                .map(drop)
                 .map_err(|error| process::report(&error))
         })
     }

@@ -103,6 +103,8 @@ pub fn report(error: &Error) -> Status {
     static SHORTAGE: Once = Once::new();
     static FAILURE: Once = Once::new();
     if error.is_out_of_memory() {
+        // Many programs abort now.
+        reports::flush();
         SHORTAGE.call_once(|| say(error));
         return OUT_OF_MEMORY;
     }
@@ -110,6 +112,21 @@ pub fn report(error: &Error) -> Status {
         FAILURE.call_once(|| say(error));
         UNKNOWN
     })
+}
+
+/// Runs `work`, which may start threads, so that those never get the program's signals.
+pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: zero is a valid set of signals, and the pointers are to locals.
+    let before = unsafe {
+        let (mut all, mut before) = std::mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut before);
+        before
+    };
+    let result = work();
+    // SAFETY: the pointer is to a local.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
+    result
 }
 
 /// `cuDevicePrimaryCtxReset`, which destroys all that belongs to the context.

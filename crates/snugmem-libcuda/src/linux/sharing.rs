@@ -41,7 +41,8 @@ pub fn export(call: Call<'_>, handle: Out<'_, IpcHandle>, address: u64) -> Outco
                     bytes,
                 },
                 offset,
-            ) = (runtime().share(block.address)).map_err(|error| fail(&error, NOT_SUPPORTED))?;
+            ) = process::without_signals(|| runtime().share(block.address))
+                .map_err(|error| fail(&error, NOT_SUPPORTED))?;
             let words = [
                 MAGIC,
                 server,

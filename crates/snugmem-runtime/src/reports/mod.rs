@@ -84,6 +84,13 @@ pub fn end_launch(device: usize, measured: Measured<'_>) {
     }
 }
 
+/// Writes the trace's rows so far, since the process may die before its exit.
+pub fn flush() {
+    if let Some(recorder) = &mut lock(&REPORTS).recorder {
+        recorder.flush();
+    }
+}
+
 /// Ends the trace and prints the summary. Says whether there was one to print.
 pub fn finish() -> bool {
     if runtime().is_inherited() {

@@ -81,6 +81,17 @@ impl Recorder {
         &mut self.files[index].1
     }
 
+    /// A failure is reported at the end.
+    pub fn flush(&mut self) {
+        for (_, file) in self
+            .files
+            .iter_mut()
+            .filter(|_| self.owner == process::id())
+        {
+            _ = file.flush();
+        }
+    }
+
     /// Completes every file, whatever happens to the others.
     pub fn finish(self) -> io::Result<()> {
         let own = self

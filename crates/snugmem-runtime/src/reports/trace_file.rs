@@ -183,7 +183,7 @@ impl TraceFile {
     }
 
     fn end_batch(&mut self) {
-        if self.failure.is_none() {
+        if self.failure.is_none() && !self.batch.is_empty() {
             self.failure = self.write_batch().err();
         }
         self.batch.clear();

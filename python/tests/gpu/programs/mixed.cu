@@ -51,14 +51,19 @@ void streams() {
 }
 
 void graph() {
-  cudaStream_t stream;
+  cudaStream_t stream, busy;
   cudaGraph_t graph;
   cudaGraphExec_t executable;
   unsigned *before, *node, *beside;
   unsigned long long* total = total_address();
   OK(cudaStreamCreate(&stream));
   OK(cudaMalloc(&before, 4 * MIB));
+  OK(cudaMalloc(&beside, 4 * MIB));
+  OK(cudaStreamCreateWithFlags(&busy, cudaStreamNonBlocking));
+  fill<<<64, 256, 0, busy>>>(beside, MIB, 0, 400'000'000);
   OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
+  OK(cudaFree(beside));
+  printf("a free beside a capture has waited: %d\n", cudaStreamQuery(busy) == cudaSuccess);
   OK(cudaMallocAsync(&node, 4 * MIB, stream));
   OK(cudaMalloc(&beside, 900 * MIB));
   for (unsigned* words : {before, node, beside}) {

@@ -1,5 +1,6 @@
 /* Runs the case that its argument names, on the first of two GPUs of 1 GiB. It is linked to the driver. */
 
+#include <signal.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -170,9 +171,10 @@ static void graph(void) {
   u64 node = allocate_on(stream, MIB);
   CHECK(!is_ours(node) && cuMemFreeAsync(kept, stream) == INVALID_VALUE);
   OK(cuMemFreeAsync(node, stream));
-  /* Neither may fence the GPU, nor wait for it. */
+  /* Only the driver's own free can wait now. */
   OK(cuMemFree_v2(before));
-  CHECK(allocate(64 * MIB) != before);
+  CHECK(allocate(64 * MIB) == before);
+  OK(fakeLaunch(new_stream(), before, 64 * MIB, 2, 1));
   OK(cuStreamEndCapture(stream, &graph));
   OK(cuMemFree_v2(allocate(1)));
   CHECK(calls("cuCtxSynchronize") == 1);
@@ -211,6 +213,32 @@ static void others_get_idle_memory(void) {
   CHECK(calls("cuMemRelease") == calls("cuMemCreate"));
   OK(cuMemFree_v2(allocate(64 * MIB)));
   while (calls("cuMemRelease") < calls("cuMemCreate")) usleep(1000);
+}
+
+static void beside_a_cache(void) {
+  u64 pool, refused, all = UINT64_MAX;
+  OK(cuDeviceGetDefaultMemPool(&pool, 0));
+  OK(cuMemPoolSetAttribute(pool, THRESHOLD, &all));
+  OK(cuMemFree_v2(allocate(256 * MIB)));
+  CHECK(cuMemAlloc_v2(&refused, 2048 * MIB) == OUT_OF_MEMORY && free_mib() == 1024);
+  while (calls("cuMemRelease") < calls("cuMemCreate")) usleep(1000);
+}
+
+static void waits_for_a_signal(void) {
+  sigset_t signals;
+  int number;
+  allocate(MIB);
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  OK(sigprocmask(SIG_BLOCK, &signals, NULL));
+  OK(kill(getpid(), SIGTERM));
+  OK(sigwait(&signals, &number));
+}
+
+static void dies_when_refused(void) {
+  u64 refused;
+  allocate(MIB);
+  _exit(cuMemAlloc_v2(&refused, 2048 * MIB) != OUT_OF_MEMORY);
 }
 
 static void own_context(void) {
@@ -316,6 +344,9 @@ int main(int count, char **arguments) {
   CASE(size);
   CASE(too_much);
   CASE(others_get_idle_memory);
+  CASE(beside_a_cache);
+  CASE(waits_for_a_signal);
+  CASE(dies_when_refused);
   CASE(own_context);
   CASE(peers);
   CASE(shares);

@@ -118,14 +118,18 @@ impl<D: VirtualMemory> Paged<D> {
         self.trim()
     }
 
-    /// Gives back at most `bytes` of the idle pages whose work is known to have finished.
-    pub fn trim_at_most(&mut self, mut bytes: u64) -> Result<(), Error> {
+    /// Gives back at most `bytes` of the idle pages whose work is known to have finished, and
+    /// returns how much that was.
+    pub fn trim_at_most(&mut self, bytes: u64) -> Result<u64, Error> {
+        let mut left = bytes;
         for tier in Tier::BOTH {
             let idle = (self.pages.table).finished(tier, Location::Device, &self.ledger.timeline);
-            bytes -= self.pages.shed(&idle, bytes, bytes, &mut self.ledger)?;
+            left -= self.pages.shed(&idle, left, left, &mut self.ledger)?;
         }
-        self.planner.restart(self.ledger.counts.held_bytes);
-        Ok(())
+        if left < bytes {
+            self.planner.restart(self.ledger.counts.held_bytes);
+        }
+        Ok(bytes - left)
     }
 
     /// Notes that no work is left on the device, and drops every fence.

@@ -26,6 +26,29 @@ fn gzip(content: impl AsRef<[u8]>) -> Vec<u8> {
 }
 
 #[test]
+fn launches_are_checked_and_are_no_events() {
+    let header = "op,id,bytes,stream,ns,reads,writes\na,7,100,5,,,\na,8,1,5,,,\n# a step\n";
+    let plain = ops("op,id,bytes,stream\na,7,100,5\na,8,1,5\n");
+    for row in [
+        "k,0,,9,3000,7,8",
+        "k,1,,5,,,",
+        "K,2,,5,\"3,000\",\" 8  7\",",
+    ] {
+        assert_eq!(ops(format!("{header}{row}\n")), plain, "{row}");
+    }
+    for (row, cause) in [
+        ("k,0,,0,1,7 9,", "line 5: unknown id 9"),
+        ("k,0,,0,1,,x", "in the `writes` cell"),
+        ("k,0,,0,-1,,", "in the `ns` cell"),
+        ("k,,,0,1,,", "the `id` cell is missing"),
+    ] {
+        let message = refusal(format!("{header}{row}\n"));
+        assert!(message.contains(cause), "{message}");
+    }
+    assert!(refusal("op,id,bytes,stream\nk,0,,0\n").contains("needs the columns"));
+}
+
+#[test]
 fn renumbers_ids_and_streams() {
     let allocate = |block, bytes, stream| Op::Allocate {
         block,

@@ -450,7 +450,10 @@ impl<Site: Copy> Ledger<Site> {
     fn drain(&mut self, storage: &mut impl ComputeStorage) -> bool {
         self.timeline.mark_live();
         loop {
-            self.timeline.poll(storage);
+            // A poll after each wait would ask every busy stream again.
+            if !self.timeline.has_fences() {
+                self.timeline.poll(storage);
+            }
             match self.timeline.fence_to_await(Stream::DEFAULT) {
                 Ok(Some((fence, mark))) if fence.wait().is_ok() => self.waited(mark),
                 Ok(None) => return self.timeline.is_finished(),

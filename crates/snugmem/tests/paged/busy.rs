@@ -31,9 +31,9 @@ fn a_request_asks_about_few_of_them_but_finds_each_in_turn() {
     let mut blocks = Vec::new();
     while pool.stats().pending_bytes >= 1000 * 2 * MIB || blocks.is_empty() {
         blocks.push(pool.allocate(2 * MIB).unwrap());
-        assert!(blocks.len() <= 20);
+        assert!(blocks.len() <= 125);
     }
-    assert!(pool.stats().fence_calls - before.fence_calls <= 70 * blocks.len() as u64);
+    assert!(pool.stats().fence_calls - before.fence_calls <= 12 * blocks.len() as u64);
 }
 
 #[test]

@@ -10,8 +10,10 @@ use crate::storage::{ComputeStorage, Fence, IoError, Progress, Stream};
 
 /// Polling records no more fences on a stream that has this many unfinished.
 const MOST_POLLED_FENCES: usize = 64;
-/// One request asks about this many lanes that were known to be busy, and compares as many fences.
+/// One request asks about all the unfinished lanes up to this many, and compares as many fences.
 const LANES_LOOKED_AT: usize = 64;
+/// If there are more, it asks about this many of those that were known to be busy.
+const LANES_IN_TURN: usize = 8;
 
 /// A fence to wait for, and the mark that passes with it.
 pub(crate) type Awaited = (Arc<dyn Fence>, Mark);
@@ -110,9 +112,9 @@ impl Timeline {
     ///
     /// With no fence left to wait for, a refusal would be final, so it takes them all.
     pub fn poll_some(&mut self, storage: &mut impl ComputeStorage) {
-        match self.fence_count {
-            0 => self.poll(storage),
-            _ => self.poll_lanes(self.unpolled + LANES_LOOKED_AT, storage),
+        match self.fence_count == 0 || self.unfinished.len() <= LANES_LOOKED_AT {
+            true => self.poll(storage),
+            false => self.poll_lanes(self.unpolled + LANES_IN_TURN, storage),
         }
     }
 

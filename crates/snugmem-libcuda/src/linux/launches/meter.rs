@@ -236,8 +236,8 @@ impl Meter {
     fn end_launches(&mut self, waits: bool) {
         while let Some(running) = self.running.front() {
             let events = running.events.ok_or(UNKNOWN);
-            // SAFETY: the events are this launch's.
             let milliseconds = events.and_then(|[start, end, done]| {
+                // SAFETY: the events are this launch's.
                 in_context(self.card, || unsafe {
                     if waits {
                         driver::cuEventSynchronize(done)

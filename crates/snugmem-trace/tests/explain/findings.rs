@@ -115,7 +115,7 @@ fn each_out_of_memory_event_is_judged() {
             9000,
             "fragmentation",
             json!(true),
-            "would have served it, within 912.00 MiB",
+            "would have served it, within 900.00 MiB",
         ),
         (
             800,

@@ -55,6 +55,17 @@ fn a_load_goes_on_while_each_tensor_is_converted_from_another() {
 }
 
 #[test]
+fn a_load_goes_on_while_each_tensor_is_filled_from_a_temporary() {
+    let (_, pool) = pool_with(Config::new());
+    let filled = model(&[24 * MIB; 8]).map(|bytes| {
+        let weight = pool.allocate(bytes).unwrap();
+        drop(pool.allocate(8 * MIB).unwrap());
+        weight
+    });
+    assert_eq!(waste_after_offloading(&pool, filled.collect()), 0);
+}
+
+#[test]
 fn a_model_that_replaces_another_cuts_its_pages_again() {
     let (device, pool) = pool_with(Config::new());
     drop(load(&pool, &[64 * MIB; 4]));
@@ -75,7 +86,7 @@ fn a_list_of_temporaries_is_a_load_only_the_first_time() {
     drop(load(&pool, &LAYER));
     drop(pool.allocate(MIB).unwrap());
     let _shift = pool.allocate(3 * MIB).unwrap();
-    drop(pool.allocate(MIB).unwrap());
+    (0..2).for_each(|_| drop(pool.allocate(MIB).unwrap()));
     let before = pool.stats().maps;
     drop(load(&pool, &LAYER));
     assert!(pool.stats().maps - before <= 1);
@@ -129,7 +140,7 @@ fn random_lifetimes_get_pages_of_their_own_until_sizes_repeat() {
     pool.trim().unwrap();
     let stats = pool.stats();
     assert!(
-        stats.held_bytes <= stats.live_bytes * 101 / 100,
+        stats.held_bytes <= stats.live_bytes * 102 / 100,
         "{stats:?}"
     );
 

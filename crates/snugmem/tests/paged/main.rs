@@ -67,7 +67,7 @@ fn pool_with(config: Config) -> (SimDevice, SimPool) {
 fn end_load(pool: &SimPool) {
     let arena = pool.arena();
     arena.allocate_raw(300 * KIB).unwrap();
-    drop(arena.allocate(300 * KIB).unwrap());
+    (0..2).for_each(|_| drop(arena.allocate(300 * KIB).unwrap()));
 }
 
 /// Blocks of so many pages, and a block of one page above each, which keeps their holes apart.

@@ -23,7 +23,7 @@ pub(in crate::pool::paged) struct Loads {
     run: u32,
     /// A hash of their sizes.
     signature: u64,
-    /// The addresses of its last two blocks, the later first.
+    /// The addresses of its last two blocks, the later first. A free makes both zero.
     latest: [u64; 2],
     /// The signatures of earlier long runs, the latest first.
     seen: [u64; REMEMBERED],
@@ -65,10 +65,12 @@ impl Loads {
         }
     }
 
-    /// The run goes on if the block is the last but one, as when a weight was converted from it.
+    /// The run goes on if one of its last two blocks is freed and the other stays, as when a weight
+    /// is converted from a temporary, or filled from one.
     #[inline]
     pub fn note_free(&mut self, address: u64) {
-        if core::mem::take(&mut self.latest)[1] != address {
+        let latest = core::mem::take(&mut self.latest);
+        if latest[1] == 0 || !latest.contains(&address) {
             (self.run, self.signature, self.is_loading) = (0, 0, false);
         } else if self.run < LONG_RUN {
             self.run -= 1;

@@ -134,7 +134,7 @@ impl Model {
             PAGE
         } else {
             let job = self.pool.stats().peak_held_bytes;
-            self.setup.page_size.unwrap_or((job / 100).max(16 * MIB))
+            self.setup.page_size.unwrap_or((job / 100).max(32 * MIB))
         }
     }
 

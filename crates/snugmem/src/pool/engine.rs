@@ -67,7 +67,7 @@ pub struct Grant {
 pub enum Refusal {
     /// It is at its limit, or the device is full. Pending memory may help.
     Short,
-    /// It would move blocks, so the caller must synchronise and ask again with [`Moves::Now`].
+    /// It would move blocks, so the caller must synchronise and ask again with `Moves::Now`.
     MustMove,
     /// Waiting would not help.
     Failed(Error),

@@ -8,7 +8,7 @@
 constexpr size_t COUNT = 10 * MIB + 3;
 
 int main() {
-  int ends[2], status;
+  int ends[2], ending;
   cudaIpcMemHandle_t handle;
   unsigned *other, *words;
   OK(pipe(ends));
@@ -28,7 +28,7 @@ int main() {
   OK(cudaDeviceSynchronize());
   OK(cudaIpcGetMemHandle(&handle, words));
   OK(write(ends[1], &handle, sizeof handle) != sizeof handle);
-  OK(wait(&status) < 0 || status);
+  OK(wait(&ending) < 0 || ending);
   add_up<<<8, 256>>>(words, COUNT, total_address());
   printf("the parent reads %llu\n", take_total());
   OK(cudaFree(words));

@@ -7,8 +7,8 @@
 constexpr size_t COUNT = 64 * MIB;
 
 int main() {
-  size_t capacity;
-  OK(cudaMemGetInfo(nullptr, &capacity));
+  size_t room, capacity;
+  OK(cudaMemGetInfo(&room, &capacity));
   std::vector<unsigned*> blocks(capacity / (4 * COUNT) + 4);
   for (unsigned*& words : blocks) OK(cudaMalloc(&words, 4 * COUNT));
   // The blocks differ in their first word, so that two on the same memory would show.

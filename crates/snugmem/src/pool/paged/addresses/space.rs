@@ -173,6 +173,7 @@ impl Space {
         self.placement[self.frontier].offset - self.grid.address_of(0)
     }
 
+    #[cfg(feature = "std")]
     pub fn is_at_top(&self, interval: &Interval) -> bool {
         interval.end() == self.placement[self.frontier].offset
     }

@@ -113,11 +113,11 @@ impl RunArgs {
 
 #[derive(Debug, Args)]
 pub(crate) struct Input {
-    /// A PyTorch memory snapshot, or a CSV trace (op,id,bytes,stream), plain or gzipped
+    /// A PyTorch memory snapshot, or a CSV trace (op,id,bytes,stream), plain or gzipped; - reads standard input
     #[arg(value_name = "TRACE_OR_SNAPSHOT", value_hint = ValueHint::FilePath)]
     pub(crate) path: PathBuf,
 
-    /// The GPU to read from a snapshot [default: the one with the most events]
+    /// The GPU to read from a snapshot [default: the busiest; for explain, one that ran out of memory]
     #[arg(long, value_name = "N")]
     pub(crate) gpu: Option<u32>,
 }
@@ -127,7 +127,7 @@ pub(crate) struct ExplainArgs {
     #[command(flatten)]
     pub(crate) input: Input,
 
-    /// Also write one web page with a chart and a table, which needs no network
+    /// Also write one web page with a chart and a table, which needs no network; - prints it in place of the text
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     pub(crate) html: Option<PathBuf>,
 

@@ -9,6 +9,7 @@ mod args;
 mod bar;
 mod explain;
 mod job;
+mod page;
 mod text;
 
 use std::ffi::OsString;
@@ -23,6 +24,9 @@ use snugmem_trace::{
 use args::{Command, Input, ReplayArgs};
 pub use job::Job;
 
+/// In place of a file, this stands for standard input or output.
+const STANDARD_STREAM: &str = "-";
+
 #[derive(Debug, thiserror::Error)]
 enum Error {
     #[error(transparent)]
@@ -33,8 +37,8 @@ enum Error {
     Explain(#[from] ExplainError),
     #[error("cannot write the page {0:?}: {1}")]
     Page(PathBuf, io::Error),
-    #[error("the page would replace {0:?}, which is the input: choose another name")]
-    PageOverInput(PathBuf),
+    #[error("the page would replace {0:?}, which is {1}: choose another name")]
+    PageOver(PathBuf, &'static str),
     #[error("{0}")]
     Usage(String),
     #[error("cannot write the output: {0}")]
@@ -86,10 +90,7 @@ fn execute(command: Command, grammar: clap::Command) -> Outcome {
             Outcome::Exit(match error {
                 Error::Replay(error) if error.is_bad_usage() => 2,
                 Error::Replay(_) | Error::Page(..) | Error::Output(_) => 1,
-                Error::BadTrace(_)
-                | Error::Explain(_)
-                | Error::PageOverInput(_)
-                | Error::Usage(_) => 2,
+                Error::BadTrace(_) | Error::Explain(_) | Error::PageOver(..) | Error::Usage(_) => 2,
             })
         }
     }
@@ -102,12 +103,15 @@ fn completions(shell: clap_complete::Shell, mut grammar: clap::Command) -> Resul
     Ok(io::stdout().write_all(&script)?)
 }
 
-fn read(input: &Input, progress: &Progress) -> Result<Trace, TraceError> {
-    let mut reader = Reader::new().progress(progress.clone());
+fn read(reader: Reader, input: &Input, progress: &Progress) -> Result<Trace, TraceError> {
+    let mut reader = reader.progress(progress.clone());
     if let Some(index) = input.gpu {
         reader = reader.gpu(index);
     }
-    reader.open(&input.path)
+    match input.path == *STANDARD_STREAM {
+        true => reader.read("standard input", io::stdin().lock()),
+        false => reader.open(&input.path),
+    }
 }
 
 fn replay(args: ReplayArgs) -> Result<(), Error> {
@@ -127,7 +131,7 @@ fn replay(args: ReplayArgs) -> Result<(), Error> {
         replay = replay.limit(bytes);
     }
     let (report, trace) = bar::during(|progress| -> Result<_, Error> {
-        let trace = read(&args.input, &progress)?;
+        let trace = read(Reader::new(), &args.input, &progress)?;
         Ok((replay.progress(progress).run(&trace)?, trace))
     })?;
 

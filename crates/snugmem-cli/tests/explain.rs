@@ -113,6 +113,84 @@ fn a_bad_file_or_a_bad_place_for_the_page_is_named_and_nothing_is_lost() {
 }
 
 #[test]
+fn a_page_replaces_only_a_page() {
+    let folder = TempDir::new().unwrap();
+    let [input, link, other, viewer, page] =
+        ["job", "link.html", "other.pickle", "viewer.html", "page"]
+            .map(|name| path_in(&folder, name));
+    fs::write(&input, TWO_GPUS).unwrap();
+    for (kept, content) in [
+        (&other, TWO_GPUS),
+        (&viewer, b"<html><script>const local_files = []"),
+    ] {
+        fs::write(kept, content).unwrap();
+        assert_fails(
+            &["explain", &input, "--html", kept],
+            2,
+            "is no earlier page",
+        );
+        assert_eq!(fs::read(kept).unwrap(), content);
+    }
+    fs::hard_link(&input, &link).unwrap();
+    for name in [&link, &page, &page] {
+        printed(&["explain", &input, "--html", name]);
+        assert!(fs::read_to_string(name).unwrap().contains("</html>"));
+    }
+    assert_eq!(fs::read(&input).unwrap(), TWO_GPUS);
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 5);
+}
+
+#[test]
+fn a_bad_place_is_named_before_the_input_is_read() {
+    assert_fails(
+        &["explain", "missing", "--html", "no/page.html"],
+        1,
+        "cannot write the page",
+    );
+}
+
+#[cfg(unix)]
+#[test]
+fn a_failed_write_leaves_the_earlier_page() {
+    let folder = TempDir::new().unwrap();
+    let page = path_in(&folder, "page.html");
+    fs::write(&page, "an earlier page").unwrap();
+    let mut limited = Command::new("sh");
+    limited.args([
+        "-c",
+        "trap '' XFSZ; ulimit -f 4; exec \"$@\"",
+        "sh",
+        env!("CARGO_BIN_EXE_snugmem"),
+    ]);
+    let output = limited
+        .args(["explain", FULL, "--html", &page])
+        .output()
+        .unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert_eq!(fs::read(&page).unwrap(), b"an earlier page");
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+}
+
+#[test]
+fn a_dash_is_standard_input_or_output() {
+    let piped = |args: &[&str]| {
+        let output = snugmem(args)
+            .stdin(fs::File::open(FULL).unwrap())
+            .output()
+            .unwrap();
+        String::from_utf8(output.stdout).unwrap()
+    };
+    assert!(piped(&["replay", "-"]).starts_with("trace   standard input"));
+    let page = piped(&["explain", "-", "--html", "-"]);
+    assert!(page.starts_with("<!doctype html>") && page.trim_end().ends_with("</html>"));
+    assert_fails(
+        &["explain", FULL, "--html", "-", "--json"],
+        2,
+        "both be printed",
+    );
+}
+
+#[test]
 fn a_closed_pipe_does_not_lose_the_page() {
     let folder = TempDir::new().unwrap();
     let page = path_in(&folder, "page.html");

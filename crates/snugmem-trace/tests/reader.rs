@@ -49,6 +49,17 @@ fn launches_are_checked_and_are_no_events() {
 }
 
 #[test]
+fn round_numbers_are_read_as_r_writes_them() {
+    let file = |id, bytes| format!("op,id,bytes,stream\na,{id},{bytes},0\nf,100000,,\n");
+    assert_eq!(
+        ops(file("1e+05", "3e+09")),
+        ops(file("100000", "3000000000"))
+    );
+    assert!(refusal(file("1e+05", "1E+09")).contains("rounded"));
+    assert!(refusal(file("1e+05", "2e+19")).contains("too large"));
+}
+
+#[test]
 fn renumbers_ids_and_streams() {
     let allocate = |block, bytes, stream| Op::Allocate {
         block,

@@ -12,7 +12,7 @@
 
 use std::cmp::Reverse;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use serde::Serialize;
 
 use super::job::{Job, Key, Source};
@@ -29,7 +29,7 @@ const MANY_STEPS: usize = 8;
 pub(super) struct Growth {
     #[serde(flatten)]
     pub(super) source: Source,
-    /// What it allocated during the history and still has live at the end.
+    /// What it has live at the end, with the like blocks from before the history.
     pub(super) bytes: u64,
     pub(super) blocks: u64,
     /// The steps in which it grew for good.
@@ -37,14 +37,42 @@ pub(super) struct Growth {
 }
 
 /// The growing sources, largest first.
+///
+/// A list is often dropped just before the dump, as the function that has it returns. So the end is
+/// also taken to be the last allocation.
 pub(super) fn find(job: &Job<'_>) -> Vec<Growth> {
+    let events = job.trace.events();
+    let last = events
+        .iter()
+        .rposition(|it| matches!(it.op, Op::Allocate { .. }));
+    let mut found = find_within(job, events.len());
+    if let Some(end) = last.map(|at| at + 1).filter(|&end| end < events.len()) {
+        let known = HashSet::from_iter(found.iter().filter_map(|it| it.source.line.clone()));
+        let is_new = |it: &Growth| {
+            it.source
+                .line
+                .as_ref()
+                .is_some_and(|line| !known.contains(line))
+        };
+        found.extend(find_within(job, end).into_iter().filter(is_new));
+    }
+    found.sort_by_key(|growth| Reverse(growth.bytes));
+    found
+}
+
+/// The sources that grow in the first `count` events.
+fn find_within(job: &Job<'_>, count: usize) -> Vec<Growth> {
+    let mut is_early_and_live = vec![true; job.first_blocks];
     let mut accounts = HashMap::<Key, Account>::default();
     let (mut stackless, mut steps) = (Account::default(), Steps::new(job));
-    for (_, op) in job.ops() {
+    for (_, op) in job.ops().take(count) {
         let (block, step) = match op {
             Op::Allocate { block, .. } => (block, Some(steps.allocate(job, block))),
             Op::Free { block } => {
                 steps.has_freed = true;
+                if let Some(is_live) = is_early_and_live.get_mut(block) {
+                    *is_live = false;
+                }
                 (block, None)
             }
             _ => continue,
@@ -61,12 +89,31 @@ pub(super) fn find(job: &Job<'_>) -> Vec<Growth> {
     let judge = |(key, account): (Key, Account)| Some((key, account.judge(job, Some(key))?));
     let mut found = Vec::from_iter(accounts.into_iter().filter_map(judge));
     found.sort_by_key(|&(key, _)| key);
+    add_early_blocks(job, &is_early_and_live, &mut found);
     // Blocks of every size may pile up, though no one size does.
     let has_size = found.iter().any(|(key, _)| matches!(key, Key::Size(_)));
     let mixed = stackless.judge(job, None).filter(|_| !has_size);
-    let mut found = Vec::from_iter(found.into_iter().map(|(_, it)| it).chain(mixed));
-    found.sort_by_key(|growth| Reverse(growth.bytes));
-    found
+    found.into_iter().map(|(_, it)| it).chain(mixed).collect()
+}
+
+/// A history that has wrapped lacks most of a leak, but those blocks still have their stacks. Weights
+/// may come from the same line, so only a size that the line has allocated since then counts.
+fn add_early_blocks(job: &Job<'_>, is_live: &[bool], found: &mut [(Key, Growth)]) {
+    let place = |block| {
+        let key @ Key::Line(_) = job.key(block) else {
+            return None;
+        };
+        let at = found.binary_search_by_key(&key, |it| it.0).ok()?;
+        Some((at, job.sizes[block]))
+    };
+    let later = HashSet::from_iter((job.first_blocks..job.sizes.len()).filter_map(place));
+    let early = (0..job.first_blocks)
+        .filter(|&block| is_live[block])
+        .filter_map(place);
+    for (at, bytes) in Vec::from_iter(early.filter(|it| later.contains(it))) {
+        let (_, growth) = &mut found[at];
+        (growth.bytes, growth.blocks) = (growth.bytes + bytes, growth.blocks + 1);
+    }
 }
 
 /// Counts steps, which no file marks.

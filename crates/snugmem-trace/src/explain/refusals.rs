@@ -12,6 +12,8 @@ use crate::trace::recording::{Line, Recording, Refusal};
 /// PyTorch rounds a request up by less than this when it asks the device. A device with more
 /// than that to spare did not refuse it.
 const MOST_ROUNDING: u64 = 32 << 20;
+/// With less than this fraction of the device not live, no allocator would get much further.
+const SLIVER: u64 = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -20,7 +22,9 @@ pub(super) enum Reason {
     TooMuchLive,
     /// There was enough, but not in one piece.
     Fragmentation,
-    /// Either of those, depending on a cap on the process that the file does not give.
+    /// There was enough, but a CUDA graph or another private pool keeps it.
+    PrivatePool,
+    /// Either of the first two, depending on a cap on the process that the file does not give.
     Cap,
 }
 
@@ -33,6 +37,8 @@ pub(super) struct Judgement {
     pub(super) live_bytes: u64,
     pub(super) recorded_held_bytes: u64,
     pub(super) device_free_bytes: u64,
+    /// What private pools held and no block had, as far as the state at the end tells.
+    pub(super) private_idle_bytes: u64,
     pub(super) cause: Reason,
     /// Unknown where it depends on the cap.
     pub(super) snugmem_serves: Option<bool>,
@@ -103,6 +109,7 @@ fn judge_one(
         live_bytes,
         recorded_held_bytes: held,
         device_free_bytes: refusal.device_free_bytes,
+        private_idle_bytes: (recording.private_idle_bytes).min(held.saturating_sub(live_bytes)),
         cause: Reason::TooMuchLive,
         snugmem_serves: Some(false),
         snugmem_needs_bytes: None,
@@ -110,10 +117,19 @@ fn judge_one(
     if it.wanted_bytes() > it.room_bytes().min(MOST_LIVE_BYTES) {
         return Ok(it);
     }
+    let usable = it.room_bytes() - it.private_idle_bytes;
+    if it.wanted_bytes() > usable {
+        it.cause = Reason::PrivatePool;
+        return Ok(it);
+    }
     let request = Request::new(refusal.bytes).stream(Stream::new(refusal.stream));
-    it.snugmem_needs_bytes = model.try_within(request, it.room_bytes())?;
+    it.snugmem_needs_bytes = model
+        .try_within(request, usable)?
+        .map(|needs| needs + it.private_idle_bytes);
+    let is_full = it.room_bytes() - live_bytes < it.room_bytes() / SLIVER;
     // A cap allowed at least what was held.
     (it.cause, it.snugmem_serves) = match it.snugmem_needs_bytes {
+        needs if !it.is_capped() && is_full => (Reason::TooMuchLive, Some(needs.is_some())),
         needs if !it.is_capped() => (Reason::Fragmentation, Some(needs.is_some())),
         Some(needs) if needs <= held => (Reason::Fragmentation, Some(true)),
         Some(needs) if needs < it.room_bytes() => (Reason::Cap, None),

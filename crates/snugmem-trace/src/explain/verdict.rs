@@ -23,7 +23,7 @@ pub(super) fn of(it: &Explanation, job: &Job<'_>) -> String {
         && is_notable(growth.bytes)
     {
         sentences.push(format!(
-            "Memory keeps growing and is never freed, so a longer run needs more: {} so far, from \
+            "Memory keeps growing step after step, so a longer run needs more: {} so far, from \
              {}.",
             size(growth.bytes),
             growth.source

@@ -202,6 +202,18 @@ pub(super) fn diagnosis(it: &Judgement) -> String {
     let (wanted, room) = (size(it.wanted_bytes()), size(it.room_bytes()));
     let in_pieces = format!("The memory was there, but in pieces: PyTorch held {idle} unused.");
     match (it.cause, it.snugmem_needs_bytes.map(size_at_least)) {
+        (Reason::TooMuchLive, _) if !it.is_capped() && it.wanted_bytes() <= it.room_bytes() => {
+            format!(
+                "Too much was live: {:.1}% of the {room} that the job could have. No allocator would \
+             have taken it much further.",
+                percent(it.live_bytes, it.room_bytes())
+            )
+        }
+        (Reason::PrivatePool, _) => format!(
+            "A CUDA graph or another private pool keeps {} that no tensor uses, and no allocator \
+             can lend that. Delete the graph, or let graphs share one pool.",
+            size(it.private_idle_bytes)
+        ),
         (Reason::TooMuchLive, _) => format!(
             "Too much was live: with that request the job needed {wanted}, and it could have {} \
              {room}. snugmem would not have served it either.",

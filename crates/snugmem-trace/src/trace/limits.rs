@@ -22,6 +22,8 @@ pub(super) const NESTING: u8 = 64;
 pub(super) const OBJECTS: usize = 500_000_000;
 /// The most keys in a dict that is read. An event has about 8.
 pub(super) const KEYS: usize = 256;
+/// The most GPUs in a snapshot, which is more than any machine has.
+pub(super) const GPUS: u64 = 1024;
 
 /// A limit that a file has passed.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -46,6 +48,11 @@ pub(super) enum Limit {
     Objects,
     #[error("a dict in the pickle has more than the limit of {KEYS} keys")]
     Keys,
+    #[error(
+        "the snapshot numbers more than the limit of {}",
+        show::count(GPUS, "GPU")
+    )]
+    Gpus,
 }
 
 impl Limit {

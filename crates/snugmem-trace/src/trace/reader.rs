@@ -9,6 +9,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use super::format::Format;
 use super::input::Input;
 use super::pickle::Pickle;
+use super::snapshot::Choice;
 use super::{Cause, Trace, TraceError, csv, snapshot};
 use crate::{Progress, show};
 
@@ -25,7 +26,7 @@ const BUFFER_BYTES: usize = 64 << 10;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Reader {
-    gpu: Option<u32>,
+    gpu: Choice,
     progress: Progress,
 }
 
@@ -37,7 +38,13 @@ impl Reader {
 
     /// Chooses one GPU of a snapshot. By default it is the one with the most events.
     pub fn gpu(mut self, index: u32) -> Self {
-        self.gpu = Some(index);
+        self.gpu = Choice::Numbered(index);
+        self
+    }
+
+    /// Chooses a GPU of a snapshot that ran out of memory, if any did, or else as by default.
+    pub fn failed_gpu(mut self) -> Self {
+        self.gpu = Choice::Failed;
         self
     }
 
@@ -84,7 +91,9 @@ impl Reader {
             Format::Pickle => Pickle::load(BufReader::with_capacity(BUFFER_BYTES, input))
                 .and_then(|pickle| snapshot::read(name, pickle, self.gpu, &self.progress))
                 .map_err(in_file),
-            Format::Text(_) if self.gpu.is_some() => Err(in_file(Cause::GpuOfTrace)),
+            Format::Text(_) if matches!(self.gpu, Choice::Numbered(_)) => {
+                Err(in_file(Cause::GpuOfTrace))
+            }
             Format::Text(encoding) => {
                 let text = DecodeReaderBytesBuilder::new()
                     .encoding(encoding)

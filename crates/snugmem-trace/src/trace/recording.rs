@@ -25,6 +25,8 @@ pub(crate) struct Recording {
     pub(crate) mismatches: u64,
     /// Bytes held at the end for CUDA graphs and other private pools.
     pub(crate) private_bytes: u64,
+    /// The part of those that no block has.
+    pub(crate) private_idle_bytes: u64,
 }
 
 impl Recording {

@@ -187,3 +187,31 @@ fn a_job_larger_than_any_device_is_refused() {
     let trace = read(b"op,id,bytes,stream\na,0,18446744073709551615,0\na,1,5,0\n");
     assert_says(Explain::new().run(&trace).unwrap_err(), "limit of 4.00 TiB");
 }
+
+/// The judgement of a request for `asked` MiB, with `live` of 1,000 MiB held and this free figure.
+fn judged(live: u64, asked: u64, free: u64, is_private: bool) -> serde_json::Value {
+    let mut job = Job::holding(1000 * MIB);
+    job.allocate(live * MIB, "train.py:1");
+    job.run_out(asked * MIB, free, "train.py:2");
+    let mut snapshot = job.snapshot();
+    snapshot["segments"][0]["segment_pool_id"] = json!([0, u64::from(is_private)]);
+    let trace = snugmem_trace::Trace::from_reader("job", &pickle(&snapshot)[..]).unwrap();
+    json(&trace)["out_of_memory"][0].take()
+}
+
+#[test]
+fn a_full_device_a_private_pool_and_a_wrapped_figure_get_their_true_causes() {
+    for (live, asked, free, is_private, cause) in [
+        (992, 4, 0, false, "too_much_live"),
+        (988, 4, 0, false, "fragmentation"),
+        (400, 500, 0, true, "private_pool"),
+        (400, 700, 0, true, "too_much_live"),
+        (400, 700, u64::MAX - MIB, false, "too_much_live"),
+    ] {
+        assert_eq!(
+            judged(live, asked, free, is_private)["cause"],
+            cause,
+            "{live} {asked}"
+        );
+    }
+}

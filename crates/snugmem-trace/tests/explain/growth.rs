@@ -156,3 +156,24 @@ fn blocks_that_come_and_go_at_random_are_no_leak() {
     }
     assert_eq!(growth(&job), json!([]));
 }
+
+#[test]
+fn a_leak_counts_in_full_though_the_history_has_wrapped_and_the_list_was_dropped() {
+    for is_dropped in [false, true] {
+        let mut job = Job::holding(1 << 30);
+        job.allocate(5000, "train.py:25");
+        let kept = Vec::from_iter((0..40).map(|_| {
+            job.scratch(9999, "train.py:20");
+            job.allocate(100, "train.py:25")
+        }));
+        let late = job.events.len() * 3 / 4;
+        if is_dropped {
+            kept.into_iter().for_each(|block| job.free(block));
+        }
+        job.events.drain(..late);
+        let found = &json(&job.trace())["growth"][0];
+        // A block that is freed in the history has no stack from before it.
+        let blocks = if is_dropped { 11 } else { 40 };
+        assert_eq!([&found["line"], &found["bytes"]], [25, 100 * blocks]);
+    }
+}

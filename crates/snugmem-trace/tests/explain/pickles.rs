@@ -70,6 +70,8 @@ fn a_pickle_that_is_cut_anywhere_is_refused_as_cut_off() {
     // A download may make the file at its full size first.
     assert_says(refusal(&[&whole[..700], &[0; 700]].concat()), "cut off");
     assert_says(refusal(&whole.repeat(2)), "more data follows its end");
+    let padded = [&whole[..], &[0; 100_000]].concat();
+    assert!(snugmem_trace::Trace::from_reader("padded", &padded[..]).is_ok());
 }
 
 #[test]

@@ -121,6 +121,19 @@ fn a_history_with_skipped_actions_is_read_as_far_as_it_can_be() {
 }
 
 #[test]
+fn a_gpu_that_ran_out_of_memory_can_come_first() {
+    let (mut busy, mut failed) = (Job::holding(MIB), Job::holding(MIB));
+    (0..9).for_each(|_| busy.scratch(1, ""));
+    failed.run_out(MIB, 0, "");
+    let file = pickle(&json!({"segments": [], "device_traces": [busy.events, failed.events]}));
+    let chosen = |reader: Reader| reader.read("job", &file[..]).unwrap().gpu();
+    assert_eq!(
+        [chosen(Reader::new()), chosen(Reader::new().failed_gpu())],
+        [Some(0), Some(1)]
+    );
+}
+
+#[test]
 fn the_busiest_gpu_is_taken_unless_another_is_chosen() {
     let (busy, mut quiet) = (small_job(), Job::holding(64 * MIB));
     quiet.allocate(5, "");
@@ -166,7 +179,11 @@ fn damage_is_named() {
             "`segments` of the snapshot is not a list",
         ),
         ("/segments/0", json!({}), "a segment has no `total_size`"),
-        ("/segments/0/device", json!(1 << 20), "a GPU above 1023"),
+        (
+            "/segments/0/device",
+            json!(1 << 20),
+            "the limit of 1,024 GPUs",
+        ),
         ("/segments/0/blocks/0", json!("x"), "a block is not a dict"),
         ("/device_traces/0", json!({}), "not a list for each GPU"),
         (

@@ -45,6 +45,9 @@ impl Numbers {
         if cell.is_empty() {
             return Err(Cause::MissingCell(self.name));
         }
+        if let Some(number) = as_r_writes(cell) {
+            return number.ok_or_else(|| Cause::Overflow(self.name, cell.into()));
+        }
         let digits = if is_digits(cell) {
             self.has_three_decimals = Some(false);
             cell
@@ -111,6 +114,23 @@ fn is_whole(text: &[u8]) -> bool {
         [] | [b'0', ..] => false,
         _ => (GROUP_MARKS.iter()).any(|mark| has_groups_of(3, mark) || has_groups_of(2, mark)),
     }
+}
+
+/// The value of one digit times a power of ten, such as `1e+05`, unless that overflows. R writes
+/// round numbers so, and a spreadsheet that has rounded one writes a capital.
+fn as_r_writes(cell: &[u8]) -> Option<Option<u64>> {
+    let &[
+        digit @ b'1'..=b'9',
+        b'e',
+        b'+',
+        tens @ b'0'..=b'9',
+        units @ b'0'..=b'9',
+    ] = cell
+    else {
+        return None;
+    };
+    let power = 10u64.checked_pow((10 * (tens - b'0') + (units - b'0')).into());
+    Some(power.and_then(|power| power.checked_mul((digit - b'0').into())))
 }
 
 fn has_exponent(cell: &[u8]) -> bool {

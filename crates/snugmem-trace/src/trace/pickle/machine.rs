@@ -1,6 +1,6 @@
 //! The stack machine that a pickle is a program for, in protocols 2 to 5.
 
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 
 use super::{Container, Node, Object, Pickle, Value};
 use crate::trace::Cause;
@@ -73,9 +73,16 @@ pub(super) fn run(source: BufReader<impl Read>) -> Result<(Pickle, Object), Caus
         }
     }
     let root = machine.top()?;
-    // Gzip's checksum comes last.
-    if io::copy(&mut machine.source, &mut io::sink())? > 2 {
-        return Err(Cause::BadPickle("more data follows its end"));
+    // Gzip's checksum comes last. Some writers pad the file with zeros, and an editor adds a line end.
+    while let rest @ [_, ..] = machine.source.fill_buf()? {
+        if rest
+            .iter()
+            .any(|&byte| byte != 0 && !byte.is_ascii_whitespace())
+        {
+            return Err(Cause::BadPickle("more data follows its end"));
+        }
+        let bytes = rest.len();
+        machine.source.consume(bytes);
     }
     Ok((machine.pickle, root))
 }

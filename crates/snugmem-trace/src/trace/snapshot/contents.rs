@@ -36,6 +36,7 @@ pub(super) struct Contents {
     /// The blocks that are live at the end.
     pub(super) blocks: Vec<Block>,
     pub(super) private_bytes: u64,
+    pub(super) private_idle_bytes: u64,
     pub(super) history: Vec<Action>,
     /// For each event that has one, its time in microseconds.
     pub(super) times: Vec<Option<u64>>,
@@ -91,10 +92,7 @@ impl Walk<'_> {
         if gpus::index(device)? != gpu {
             return Ok(());
         }
-        if self.is_private(pool) {
-            let private = &mut self.contents.private_bytes;
-            *private = private.saturating_add(bytes.number()?);
-        }
+        let earlier_blocks = self.contents.blocks.len();
         let blocks = blocks.list()?;
         self.blocks_seen += blocks.len();
         if self.blocks_seen > self.pickle.item_count() {
@@ -103,6 +101,13 @@ impl Walk<'_> {
         let (mut address, stream) = (address.pointer()?, stream.pointer().unwrap_or(0));
         for &block in blocks {
             address = self.block(block, address, stream)?;
+        }
+        if self.is_private(pool) {
+            let (it, bytes) = (&mut self.contents, bytes.number()?);
+            let sizes = it.blocks[earlier_blocks..].iter().map(|block| block.bytes);
+            let idle = sizes.fold(bytes, u64::saturating_sub);
+            it.private_bytes = it.private_bytes.saturating_add(bytes);
+            it.private_idle_bytes = it.private_idle_bytes.saturating_add(idle);
         }
         Ok(())
     }
@@ -185,7 +190,11 @@ impl Walk<'_> {
                     event: number,
                     bytes: bytes.number()?,
                     stream,
-                    device_free_bytes: device_free.number_or(0)?,
+                    // A figure that has wrapped below zero is not room.
+                    device_free_bytes: match device_free.object {
+                        Some(_) => (device_free.pointer()? as i64).max(0) as u64,
+                        None => 0,
+                    },
                     stack: self.stacks.read(frames)?,
                 });
                 Action::Nothing

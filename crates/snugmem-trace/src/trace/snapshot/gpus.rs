@@ -9,11 +9,9 @@ use foldhash::HashMap;
 use super::Snapshot;
 use super::record::{Field, fields};
 use crate::trace::Cause;
+use crate::trace::limits::{self, Limit};
 use crate::trace::pickle::Object;
 use crate::trace::recording::GpuSummary;
-
-/// More than any machine has.
-const MOST_GPUS: u64 = 1024;
 
 /// Every GPU that has a segment or an event, in order.
 pub(super) fn list(snapshot: &Snapshot<'_>) -> Result<Vec<GpuSummary>, Cause> {
@@ -41,13 +39,24 @@ pub(super) fn list(snapshot: &Snapshot<'_>) -> Result<Vec<GpuSummary>, Cause> {
     Ok(gpus.into_iter().map(numbered).collect())
 }
 
-/// The GPU that was asked for, or else the first of the busiest.
-pub(super) fn choose(gpus: &[GpuSummary], wanted: Option<u32>) -> Result<u32, Cause> {
-    let rank = |it: &&GpuSummary| (it.busyness(), Reverse(it.gpu));
+/// Which GPU of a snapshot to read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(in crate::trace) enum Choice {
+    #[default]
+    Busiest,
+    /// The busiest of those that ran out of memory, if any did.
+    Failed,
+    Numbered(u32),
+}
+
+/// Of two that are as busy, it takes the first.
+pub(super) fn choose(gpus: &[GpuSummary], wanted: Choice) -> Result<u32, Cause> {
+    let is_first = |it: &GpuSummary| wanted == Choice::Failed && it.out_of_memory_events > 0;
+    let rank = |it: &&GpuSummary| (is_first(it), it.busyness(), Reverse(it.gpu));
     match wanted {
-        None => Ok(gpus.iter().max_by_key(rank).map_or(0, |it| it.gpu)),
-        Some(gpu) if gpus.iter().any(|it| it.gpu == gpu) => Ok(gpu),
-        Some(gpu) => {
+        Choice::Busiest | Choice::Failed => Ok(gpus.iter().max_by_key(rank).map_or(0, |it| it.gpu)),
+        Choice::Numbered(gpu) if gpus.iter().any(|it| it.gpu == gpu) => Ok(gpu),
+        Choice::Numbered(gpu) => {
             let others = Vec::from_iter(gpus.iter().map(|it| format!("GPU {}", it.gpu)));
             Err(Cause::NoSuchGpu(match others.is_empty() {
                 true => format!("{gpu}, nor on any other"),
@@ -63,10 +72,9 @@ pub(super) fn index(device: Field<'_>) -> Result<u32, Cause> {
 }
 
 fn checked(gpu: u64) -> Result<u32, Cause> {
-    match gpu {
-        ..MOST_GPUS => Ok(gpu as u32),
-        _ => Err(Cause::BadSnapshot("it numbers a GPU above 1023")),
-    }
+    Limit::Gpus
+        .refuse_if(gpu >= limits::GPUS)
+        .map(|()| gpu as u32)
 }
 
 fn count_refusals(snapshot: &Snapshot<'_>, events: &[Object]) -> Result<u64, Cause> {

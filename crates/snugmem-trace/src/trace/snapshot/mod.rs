@@ -14,6 +14,7 @@ use super::pickle::{Object, Pickle, Value};
 use super::{Cause, Trace};
 use crate::Progress;
 use contents::Contents;
+pub(super) use gpus::Choice;
 use record::fields;
 
 const NO_SNAPSHOT: Cause = Cause::OtherFile("a pickle of something else, with no `segments`");
@@ -21,7 +22,7 @@ const NO_SNAPSHOT: Cause = Cause::OtherFile("a pickle of something else, with no
 pub(super) fn read(
     name: &str,
     (pickle, root): (Pickle, Object),
-    gpu: Option<u32>,
+    gpu: Choice,
     progress: &Progress,
 ) -> Result<Trace, Cause> {
     let snapshot = Snapshot::find(&pickle, root)?;

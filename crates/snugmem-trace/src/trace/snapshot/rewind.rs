@@ -53,6 +53,7 @@ pub(super) fn into_trace(
         pending_at_peak_bytes: pending_after(until_peak),
         mismatches: mismatches + u64::from(is_short),
         private_bytes: contents.private_bytes,
+        private_idle_bytes: contents.private_idle_bytes,
     });
     Ok(trace)
 }

@@ -165,7 +165,7 @@ pub(super) fn sections(it: &Explanation, most: usize) -> Vec<Section> {
 
 fn growth(it: &Growth) -> String {
     format!(
-        "{} in {} at the end, after growing {}: {}",
+        "{} in {} by the end, after growing {}: {}",
         size(it.bytes),
         count(it.blocks, "block"),
         count(it.steps as u64, "time"),

@@ -56,3 +56,11 @@ fn a_storage_that_rounds_up_and_refuses_is_not_asked_again_for_each_block() {
         &mut pools::Reach::default(),
     );
 }
+
+#[test]
+fn a_small_block_with_a_large_alignment_gets_a_chunk_that_has_room() {
+    pools::run(
+        include_bytes!("padded-small-block.bin"),
+        &mut pools::Reach::default(),
+    );
+}

@@ -61,7 +61,8 @@ impl<S: ComputeStorage> Chunked<S> {
         self.rounded(if self.needs_own_chunk(want.size) {
             want.size
         } else {
-            self.shared_size(want.class)
+            // Padding for its alignment can make a small block larger than its class's chunks.
+            self.shared_size(want.class).max(want.size)
         })
     }
 

@@ -107,7 +107,7 @@ pub(super) enum Cause {
     #[error("the profiler trace is damaged: line {0}, column {1} is not the JSON of one")]
     BadProfile(usize, usize),
     #[error(
-        "the profiler trace has a memory event with no number for `{0}`, as before PyTorch 1.10"
+        "the profiler trace has a memory event with no number for `{0}` in plain digits: it has been rewritten, or is from before PyTorch 1.10"
     )]
     ProfileField(&'static str),
 

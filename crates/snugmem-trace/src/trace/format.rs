@@ -87,10 +87,13 @@ fn kind_of(text: &str) -> Result<Text, &'static str> {
     let has_any = |parts: &[&str]| parts.iter().any(|part| text.contains(part));
     let inside = text.trim_start_matches(|c: char| "[{".contains(c) || c.is_whitespace());
     let is_json = text.starts_with(['{', '[']) && inside.starts_with(|c| "\"]}".contains(c));
+    let is_profile = has_any(&["\"traceevents\"", "\"schemaversion\"", "\"ph\""]);
     if text.starts_with("version https://git-lfs") {
         Err("a Git LFS pointer (fetch the file itself with `git lfs pull`)")
-    } else if is_json && has_any(&["\"traceevents\"", "\"schemaversion\"", "\"ph\""]) {
+    } else if is_json && is_profile {
         Ok(Text::Profile)
+    } else if text.starts_with("```") && is_profile {
+        Err("a profile within a Markdown fence (remove the lines of backticks)")
     } else if is_json {
         Ok(Text::Json)
     } else if text.starts_with('<') && text.contains(viewer::LIST) {

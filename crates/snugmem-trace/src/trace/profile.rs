@@ -115,13 +115,13 @@ impl Profile {
         let (Some(it), "[memory]" | "[OutOfMemory]") = (event.args, name) else {
             return Ok(());
         };
-        self.platform = match it.kind.as_u64() {
-            Some(CUDA) => Platform::Cuda,
-            Some(HIP) => Platform::Hip,
-            Some(XPU) => Platform::Xpu,
+        let lacks = |key| Cause::ProfileField(key);
+        self.platform = match it.kind.as_u64().ok_or(lacks("Device Type"))? {
+            CUDA => Platform::Cuda,
+            HIP => Platform::Hip,
+            XPU => Platform::Xpu,
             _ => return Ok(()),
         };
-        let lacks = |key| Cause::ProfileField(key);
         let address = || (it.address.as_u64()).or(it.address.as_i64().map(|it| it as u64));
         self.samples.push(Sample {
             microseconds,

@@ -250,6 +250,12 @@ fn a_profile_that_starts_late_has_its_earlier_blocks_and_a_damaged_one_is_named(
         (&file[..file.len() - 9], "cut off"),
         (&file.replace("\"ts\":1", "\"ts\":?"), "damaged: line 1"),
         (&file.replace("Addr", "Other"), "no number for `Addr`"),
+        (
+            &file.replace("Type\":1", "Type\":1.0"),
+            "`Device Type` in plain digits",
+        ),
+        (&file.replace(":500", ":\"500\""), "`Bytes` in plain digits"),
+        (&format!("```json\n{file}\n```\n"), "Markdown fence"),
         (&file.replace("Id\":3", "Id\":1024"), "limit of 1,024 GPUs"),
         (&file.replace("Type\":1", "Type\":0"), "profile_memory=True"),
     ] {

@@ -1,7 +1,7 @@
 //! How large new pages are.
 
 use snugmem::sim::SimDevice;
-use snugmem::{Config, PagedPool};
+use snugmem::{Config, DeviceSpan, PagedPool, Stream};
 
 use crate::{GIB, KIB, MIB, PAGE, SimPool, end_load, out_of_memory, pool_with};
 
@@ -150,4 +150,31 @@ fn after_a_trim_an_earlier_peak_excuses_no_waste() {
         [stats.peak_live_bytes, stats.peak_held_bytes],
         [before.peak_live_bytes, before.peak_held_bytes]
     );
+}
+
+#[test]
+fn a_busy_job_that_has_grown_wastefully_gets_smaller_pages() {
+    let pages = |is_busy: bool| {
+        let (device, pool) = pool_with(Config::new());
+        end_load(&pool);
+        let _first = pool.allocate(256 * MIB).unwrap();
+        let after_a_free = |_| {
+            end_load(&pool);
+            pool.allocate(6 * MIB).ok()
+        };
+        let mut blocks = Vec::from_iter((0..64).map(after_a_free));
+        blocks.iter_mut().step_by(2).for_each(|it| *it = None);
+        let _second = pool.allocate(256 * MIB).unwrap();
+        let temporary = pool.allocate(KIB).unwrap();
+        if is_busy {
+            device.hold(Stream::DEFAULT);
+        }
+        let span = DeviceSpan::new(temporary.address(), KIB);
+        device.write(Stream::DEFAULT, &span, 1).unwrap();
+        drop(temporary);
+        let (pages, _) = pages_for(&pool, 128 * MIB);
+        device.finish(Stream::DEFAULT);
+        pages
+    };
+    assert_eq!([false, true].map(pages), [4, 8]);
 }

@@ -154,9 +154,12 @@ impl Planner {
 
     /// Notes that the pool has grown, and has `unused` bytes that no block uses.
     pub fn note_growth(&mut self, unused: u64, stats: &Stats) {
-        if !self.sizing[Tier::Large as usize].is_fixed() {
-            let peak = stats.peak_live_bytes + stats.pending_bytes;
-            (self.thrift).note_growth(stats.held_bytes, unused, peak, stats.live_blocks);
+        let sizing = &mut self.sizing[Tier::Large as usize];
+        let peak = stats.peak_live_bytes + stats.pending_bytes;
+        if !sizing.is_fixed() && stats.held_bytes >= peak {
+            let waste = unused.min(stats.held_bytes - peak);
+            sizing.note_waste(waste, peak);
+            self.thrift.note_waste(waste, peak, stats.live_blocks);
         }
     }
 
@@ -206,13 +209,18 @@ impl Planner {
     }
 
     /// The last plan, or if that would make a wasteful peak, one whose pages end with the block.
+    /// Where unfinished work has narrowed the choice, it looks at more places too.
     pub fn cut_if_wasteful(&mut self, scene: &Scene<'_>, plan: Plan) -> Plan {
         let growth = |plan: &Plan| plan.backing.new_granules(Location::Device);
         let is_wasteful =
             |it: &Sources| growth(&plan) > it.fair_growth && plan.backing.fills.len() >= MANY_FILLS;
         let cut = scene.sources.filter(is_wasteful).and_then(|sources| {
             let sources = Some(sources.tight());
-            self.settle(&Scene { sources, ..*scene }, plan.place.clone())
+            let scene = &Scene { sources, ..*scene };
+            match scene.timeline.is_finished() {
+                true => self.settle(scene, plan.place.clone()),
+                false => self.tightest(scene),
+            }
         });
         cut.filter(|cut| growth(cut) < growth(&plan))
             .unwrap_or(plan)
@@ -221,7 +229,7 @@ impl Planner {
     /// The place that needs the least new memory.
     ///
     /// This looks at many holes, or as a last resort at all, so it is only for a request that would
-    /// otherwise wait or fail. At the top of the space idle pages of any size fit.
+    /// otherwise wait, fail or make a wasteful peak. At the top of the space idle pages of any size fit.
     pub fn tightest(&mut self, scene: &Scene<'_>) -> Option<Plan> {
         let mut best = None;
         let consider = |survey: &mut Survey, best: &mut Option<_>, place| {

@@ -11,6 +11,10 @@ const SMALL_PAGE: u64 = 2 << 20;
 const PAGES_IN_JOB: u64 = 208;
 /// Unfinished work rules places out, which leaves more holes.
 const PAGES_IN_BUSY_JOB: u64 = 336;
+/// A busy job that passes its peak by this fraction of it, and by this much, has more holes still.
+/// Its pages are halved until it has doubled. The device is behind, so more calls cost it little.
+pub(super) const MUCH_WASTE: u64 = 50;
+pub(super) const LEAST_WASTE: u64 = 32 << 20;
 /// Each busy stream has holes of its own, which no other can fill.
 const PAGES_WITH_MANY_LANES: u64 = 1024;
 const MANY_LANES: u64 = 4;
@@ -48,6 +52,8 @@ pub(super) struct Sizing {
     pub(super) granule: u64,
     fixed: Option<u64>,
     largest_first_block: u64,
+    /// The live peak at the last wasteful growth.
+    wasteful_peak: u64,
 }
 
 impl Sizing {
@@ -57,6 +63,7 @@ impl Sizing {
             granule,
             fixed: Some(granule),
             largest_first_block: 0,
+            wasteful_peak: 0,
         }
     }
 
@@ -84,9 +91,16 @@ impl Sizing {
         }
     }
 
+    /// Notes that the pool has grown to hold `waste` bytes more than the `peak` that has been live.
+    pub(super) fn note_waste(&mut self, waste: u64, peak: u64) {
+        if waste > LEAST_WASTE.max(peak / MUCH_WASTE) {
+            self.wasteful_peak = peak;
+        }
+    }
+
     /// Notes that another job begins, which may be of any size.
     pub(super) fn restart(&mut self) {
-        self.largest_first_block = 0;
+        (self.largest_first_block, self.wasteful_peak) = (0, 0);
     }
 
     pub(super) fn is_fixed(&self) -> bool {
@@ -109,6 +123,7 @@ impl Sizing {
             ..MANY_LANES => first.max(job.bytes / pages),
             _ => job.bytes / PAGES_WITH_MANY_LANES,
         };
+        let size = size >> u32::from(job.is_busy && job.bytes / 2 < self.wasteful_peak);
         let size = size.min(job.capacity / PAGES_IN_CAPACITY);
         let size = 1 << size.max(self.granule).ilog2();
         [size, size << u32::from(size <= most && !job.is_busy)]

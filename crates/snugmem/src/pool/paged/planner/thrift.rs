@@ -4,13 +4,13 @@
 //! part of a large page. A pool that keeps growing wastefully therefore gives each block pages of
 //! its own, as in a load. It stops once sizes have been repeating for a while, as a step's do.
 
-/// Growth is wasteful if it takes the pool past its peak by this fraction of the peak, and by as
-/// much again as the holes of a real job strand in its first pages.
-const MUCH_WASTE: u64 = 50;
+use super::sizing::{LEAST_WASTE, MUCH_WASTE};
+
+/// Growth is wasteful if it takes the pool past its peak by [`MUCH_WASTE`], and by as much again as
+/// the holes of a real job strand in its first pages.
 const FIRST_WASTE: u64 = 128 << 20;
-/// In a small job this fraction is enough, though never less than two of those pages.
+/// In a small job this fraction is enough, though never less than [`LEAST_WASTE`].
 const MUCH_WASTE_IF_SMALL: u64 = 20;
-const LEAST_WASTE: u64 = 32 << 20;
 /// A real job's first step may grow wastefully once or twice in a row.
 const STRIKES: u32 = 4;
 /// Thrift ends after this many blocks of repeated sizes for each block that was live.
@@ -34,16 +34,15 @@ impl Thrift {
         self.repeats_left > 0
     }
 
-    /// Notes that the pool has grown to `held` bytes, of which no block uses `unused`. `peak` is
-    /// the most that has been live, and what is pending.
-    pub fn note_growth(&mut self, held: u64, unused: u64, peak: u64, live_blocks: u64) {
+    /// Notes that the pool has grown to hold `waste` bytes more than the `peak` that has been live.
+    pub fn note_waste(&mut self, waste: u64, peak: u64, live_blocks: u64) {
         let much = (peak / MUCH_WASTE + FIRST_WASTE).min(peak / MUCH_WASTE_IF_SMALL);
-        if unused.min(held.saturating_sub(peak)) > much.max(LEAST_WASTE) {
+        if waste > much.max(LEAST_WASTE) {
             self.strikes = self.strikes.saturating_add(1);
             if self.strikes >= STRIKES {
                 self.repeats_left = TURNOVERS * live_blocks;
             }
-        } else if held >= peak && !self.is_on() {
+        } else if !self.is_on() {
             self.strikes = 0;
         }
     }

@@ -19,7 +19,7 @@ const KERNEL: &CStr =
         Ok(text) => text,
         Err(_) => panic!("it is text"),
     };
-const THREADS_A_PIECE: u32 = 512;
+const THREADS_A_PIECE: u32 = 1024;
 /// How many pages can be hashed at once.
 const RESULTS: usize = 64;
 /// The driver makes this its most urgent priority, so that a digest does not wait for a whole kernel.

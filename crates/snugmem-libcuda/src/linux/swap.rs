@@ -47,17 +47,13 @@ pub unsafe fn gated(
     let Some(gate) = own else {
         return launch();
     };
-    let extents = match work {
-        Work::Graph(graph) => graphs::extents(graph),
-        _ => gate.blocks_around(words),
-    };
-    let pass = enter(
-        gate,
-        Launch::new(name).kernel(work.kernel()).opaque(),
-        &extents,
-    )?;
+    let told = Launch::new(name).kernel(work.kernel()).opaque();
+    let pass = retrying(|| match work {
+        Work::Graph(graph) => gate.enter_extents(told, &graphs::extents(graph)),
+        _ => gate.enter(told, words),
+    })?;
     if pass.is_too_wide() {
-        name_arena(card, &extents);
+        name_arena(card, &gate.blocks_around(words));
     }
     let outcome = launch();
     // SAFETY: the caller's promise.
@@ -67,7 +63,7 @@ pub unsafe fn gated(
 
 /// Runs `call`, which queues no work, with the blocks that `words` name mapped.
 pub fn while_mapped(words: &[u64], call: impl FnOnce() -> Outcome) -> Outcome {
-    let passes = gates().map(|gate| enter(gate, Launch::default(), &gate.blocks_around(words)));
+    let passes = gates().map(|gate| retrying(|| gate.enter(Launch::default(), words)));
     let passes = passes.collect::<Outcome<Vec<_>>>()?;
     let outcome = call();
     passes.into_iter().for_each(Pass::cancel);
@@ -111,6 +107,10 @@ pub unsafe fn follow_pointers(work: Work) -> Outcome {
     // SAFETY: the program has given the driver these bytes of the host to read.
     let copied = unsafe { slice::from_raw_parts((from + skipped) as *const u8, length as usize) };
     let words = Vec::from_iter(addresses_in(copied).map(|(at, word)| (to + skipped + at, word)));
+    if words.is_empty() {
+        gates().for_each(|gate| gate.note_plain(to..to + bytes));
+        return Ok(());
+    }
     let holder = gates().position(|gate| gate.note_words(to..to + bytes, &words));
     // In a global variable, or on another GPU, nothing will name the holder to the target's gate.
     let words = Vec::from_iter(words.into_iter().map(|(_, word)| word));
@@ -129,9 +129,9 @@ pub fn explain_fault() {
     }
 }
 
-fn enter<'a>(gate: &'a Gate, launch: Launch, extents: &[Range<u64>]) -> Outcome<Pass<'a>> {
-    // Page tables take device memory too.
-    memory::retrying(|| gate.enter(launch, extents).map_err(report))
+/// Page tables take device memory too.
+fn retrying<'a>(enter: impl Fn() -> Result<Pass<'a>, IoError>) -> Outcome<Pass<'a>> {
+    memory::retrying(|| enter().map_err(report))
 }
 
 fn keep_in(gate: &Gate, words: &[u64]) -> Outcome {

@@ -22,7 +22,7 @@ impl IntervalId {
 }
 
 /// Who may take a hole. The pools give each stream a lane.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Lane(pub(crate) u32);
 
 impl Lane {

@@ -6,16 +6,18 @@ use core::fmt;
 use core::ops::Range;
 use core::time::Duration;
 
+use super::backlog::{Change, Ticket};
+use super::blocks::{Blocks, Named};
 use super::state::{Claim, State};
 use super::threads::{Locked, Shared, lock};
-use super::{BUS_WORK, mover};
+use super::{BUS_WORK, Work, fences};
 use crate::storage::{IoError, Progress, Stream};
 
 /// The unfinished work that is in a gate's way may itself be waiting for the caller. So after this
 /// long with no progress, the launch gets its blocks on the host.
 pub(super) const PATIENCE: Duration = Duration::from_secs(1);
 /// A pager that has no work wakes for this many events, or this many streams, to keep them few.
-const MOST_EVENTS: usize = 1 << 13;
+pub(super) const MOST_EVENTS: usize = 1 << 13;
 pub(super) const MOST_QUEUES: usize = 256;
 
 /// Work that is about to be queued. A [`Stream`] converts into one.
@@ -66,60 +68,93 @@ pub struct Gate(pub(super) Arc<Shared>);
 #[must_use = "the blocks may leave the device once this is dropped"]
 pub struct Pass<'a> {
     /// `None` in a pool that does not swap.
-    open: Option<(&'a Shared, Claim, Stream)>,
+    open: Option<(&'a Shared, Hold, Stream)>,
+}
+
+enum Hold {
+    Claim(Claim),
+    /// The state has its claim, or will have.
+    Ticket(Ticket),
 }
 
 #[allow(clippy::missing_errors_doc, reason = "`Pool` has the public forms")]
 impl Gate {
-    /// Returns when the live blocks' bytes within `extents` are mapped.
-    pub fn enter(&self, launch: Launch, extents: &[Range<u64>]) -> Result<Pass<'_>, IoError> {
+    /// Returns when the blocks that `addresses` lie in are mapped.
+    pub fn enter(&self, launch: Launch, addresses: &[u64]) -> Result<Pass<'_>, IoError> {
+        match self.0.with_backlog(|it| it.enter(launch, addresses)) {
+            Some(ticket) => {
+                let open = Some((&*self.0, Hold::Ticket(ticket), launch.stream));
+                Ok(Pass { open })
+            }
+            None => self.enter_named(launch, |blocks| blocks.name_around(addresses)),
+        }
+    }
+
+    /// Returns when the live blocks' bytes within `extents` are mapped, which a graph has captured.
+    pub fn enter_extents(
+        &self,
+        launch: Launch,
+        extents: &[Range<u64>],
+    ) -> Result<Pass<'_>, IoError> {
+        self.enter_named(launch, |blocks| name_extents(extents, blocks))
+    }
+
+    fn enter_named(
+        &self,
+        launch: Launch,
+        name: impl FnOnce(&Blocks) -> Vec<Named>,
+    ) -> Result<Pass<'_>, IoError> {
         let mut state = self.0.lock();
-        let claim = state.claim(launch, extents);
-        let open = Some((&*self.0, self.0.hold(claim, state)?, launch.stream));
+        let named = name(&state.table.blocks);
+        let claim = state.claim(launch, named);
+        let hold = Hold::Claim(self.0.hold(claim, state)?);
+        let open = Some((&*self.0, hold, launch.stream));
         Ok(Pass { open })
     }
 
     /// The extents of the blocks that `addresses` lie in, with the freed ones of frozen arenas.
     pub fn blocks_around(&self, addresses: &[u64]) -> Vec<Range<u64>> {
-        let table = &self.0.lock().table;
-        let found = addresses.iter().filter_map(|&it| table.block_around(it));
-        let mut extents = Vec::from_iter(found.map(|(extent, _)| extent));
-        extents.extend(addresses.iter().filter_map(|&it| table.former_around(it)));
-        extents.sort_unstable_by_key(|extent| (extent.start, extent.end));
-        extents.dedup();
-        extents
+        let named = self.0.lock().table.blocks.name_around(addresses);
+        named.into_iter().map(|it| it.extent).collect()
     }
 
     /// The further blocks that a launch which names `extents` would reach, for one that is captured.
     pub fn reached_from(&self, extents: &[Range<u64>]) -> Vec<Range<u64>> {
-        let State { links, table, .. } = &mut *self.0.lock();
-        links.follow(extents, table)
+        let state = &mut *self.0.lock();
+        state.watch = None;
+        let State { links, table, .. } = state;
+        let mut named = name_extents(extents, &table.blocks);
+        links.follow(&mut named, &table.blocks);
+        named.drain(extents.len()..).map(|it| it.extent).collect()
     }
 
     /// Notes that the bytes of `to` now have these `words`, each with its address. Says whether
     /// they are in a block.
     pub fn note_words(&self, to: Range<u64>, words: &[(u64, u64)]) -> bool {
-        let State { links, table, .. } = &mut *self.0.lock();
-        let is_ours = table.block_around(to.start).is_some();
-        is_ours.then(|| links.write(to, words, table)).is_some()
+        let state = &mut *self.0.lock();
+        state.watch = None;
+        let State { links, table, .. } = state;
+        let is_ours = table.blocks.around(to.start).is_some();
+        is_ours
+            .then(|| links.write(to, words, &table.blocks))
+            .is_some()
     }
 
     /// Notes a copy on the device, which may move pointers.
     pub fn note_copy(&self, from: Range<u64>, to: u64) {
-        let State { links, table, .. } = &mut *self.0.lock();
-        if table.block_around(to).is_some() {
-            links.copy(from, to);
-        }
+        self.0.make(Change::Copied(from, to));
+    }
+
+    /// Notes that these bytes have no pointer now.
+    pub fn note_plain(&self, to: Range<u64>) {
+        self.0.make(Change::Overwritten(to));
     }
 
     /// Maps the block that `address` lies in, if it is one that swaps, for as long as it lives.
     pub fn keep(&self, address: u64) -> Result<(), IoError> {
         let state = self.0.lock();
-        let Some((extent, _)) = state
-            .table
-            .block_around(address)
-            .filter(|it| !it.1.is_kept && !it.1.is_small)
-        else {
+        let block = state.table.blocks.around(address);
+        let Some((extent, _)) = block.filter(|it| !it.1.is_kept && !it.1.is_small) else {
             return Ok(());
         };
         let claim = self.0.hold(state.bare_claim(&extent), state)?;
@@ -140,13 +175,29 @@ impl Gate {
     /// Fences the launches so far, while that can still be done: a capture is about to begin.
     pub fn fence(&self) {
         // Without the fence, their blocks only stay longer.
-        _ = mover::fence_tails(&self.0);
+        _ = fences::fence_tails(&self.0);
     }
+}
+
+/// The work after which a stream is fenced. A fence for each launch would slow the host, and frames
+/// are freed no faster than this.
+pub(super) fn fenced_work(page: u64, has_chores: bool) -> Work {
+    let a_transfer = page * BUS_WORK;
+    if has_chores {
+        a_transfer / 2
+    } else {
+        2 * a_transfer
+    }
+}
+
+fn name_extents(extents: &[Range<u64>], blocks: &Blocks) -> Vec<Named> {
+    (extents.iter().map(|it| blocks.name_extent(it.clone()))).collect()
 }
 
 impl Shared {
     pub(super) fn wake_if_due(&self, state: &State) {
-        let has_work = state.is_pressed && state.is_stale;
+        let is_plan_old = state.is_stale && state.queues.advance() >= state.plan_lasts_until;
+        let has_work = state.is_pressed && is_plan_old;
         if has_work || state.events.len() > MOST_EVENTS || state.queues.len() > MOST_QUEUES {
             self.wake_threads(state);
         }
@@ -198,34 +249,35 @@ impl Pass<'_> {
     /// Whether the device had no room for all its blocks.
     #[doc(hidden)] // For `snugmem-runtime`. It has no stable interface.
     pub fn is_too_wide(&self) -> bool {
-        self.open.as_ref().is_some_and(|it| it.1.is_too_wide)
+        matches!(&self.open, Some((_, Hold::Claim(claim), _)) if claim.is_too_wide)
     }
 
     /// Ends it, where no work was queued.
     #[doc(hidden)] // For `snugmem-runtime`. It has no stable interface.
     pub fn cancel(mut self) {
-        if let Some((shared, claim, _)) = self.open.take() {
-            shared.lock().release(&claim, None);
+        match self.open.take() {
+            Some((shared, Hold::Claim(claim), _)) => shared.lock().release(&claim, None),
+            Some((shared, Hold::Ticket(ticket), _)) => shared.make(Change::Ended(ticket, None)),
+            None => {}
         }
     }
 
     fn end(&mut self, record: impl FnOnce(&Shared, Stream) -> Result<Progress, IoError>) {
-        let Some((shared, claim, stream)) = self.open.take() else {
-            return;
+        let (shared, claim, stream) = match self.open.take() {
+            Some((shared, Hold::Claim(claim), stream)) => (shared, claim, stream),
+            Some((shared, Hold::Ticket(ticket), stream)) => {
+                // A fence follows the launches that ended before it was recorded, so it comes second.
+                shared.make(Change::Ended(ticket, Some(stream)));
+                if ticket.wants_fence {
+                    shared.make(Change::Fenced(ticket, stream, record(shared, stream).ok()));
+                }
+                return;
+            }
+            None => return,
         };
         let mut state = shared.lock();
-        let unfenced = state.queues.add(stream, claim.work);
-        let launch = state.queues.now;
-        state.release(&claim, Some((stream, launch)));
-        // A fence for each launch would slow the host, and frames are freed no faster than this.
-        let a_transfer = state.table.page * BUS_WORK;
-        if unfenced
-            >= if state.is_pressed {
-                a_transfer / 2
-            } else {
-                2 * a_transfer
-            }
-        {
+        let (unfenced, launch) = (state.add_launch(&claim, stream), state.queues.now);
+        if unfenced >= fenced_work(state.table.page, state.is_pressed && state.has_chores) {
             drop(state);
             let progress = record(shared, stream);
             state = shared.lock();

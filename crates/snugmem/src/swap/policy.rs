@@ -7,7 +7,7 @@
 //!
 //! An evicted slot keeps its frame until another needs that, so a wrong guess costs only a map.
 
-use alloc::collections::VecDeque;
+use alloc::collections::{BTreeSet, VecDeque};
 use alloc::vec::Vec;
 use core::cmp::Reverse;
 
@@ -22,6 +22,8 @@ const LATE_PAGES: u64 = 4;
 const RESERVE: u64 = 32;
 /// A slot is busy if its launches will outlast the transfer of this many pages.
 const BUSY_PAGES: u64 = 2;
+/// A plan with nothing to do holds for the transfer of this many. Planning slows the launches.
+const IDLE_PAGES: u64 = 8;
 
 /// What a slot is, as far as the policy cares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,6 +71,17 @@ pub(super) struct Plan {
     pub donors: Vec<SlotId>,
 }
 
+impl Plan {
+    pub fn has_chores(&self) -> bool {
+        !self.wanted.is_empty() || !self.victims.is_empty()
+    }
+
+    /// The work for which it holds, unless a gate comes to wait.
+    pub fn lasts(&self, page: u64) -> Work {
+        page * BUS_WORK * if self.has_chores() { 1 } else { IDLE_PAGES }
+    }
+}
+
 /// A moment ahead.
 #[derive(Clone, Copy, Debug)]
 struct Moment {
@@ -111,15 +124,17 @@ pub(super) fn plan(scene: &Scene, outlook: &Outlook) -> Plan {
     let urgent = busy.count() as i64 - supply;
     let (moments, near) = moments(scene, outlook, supply, urgent);
 
-    let wanted = wanted(&moments, near, supply);
-    let emptied = empty
-        .into_iter()
-        .take((wanted.len() as i64 - unmapped).max(0) as usize);
+    let (wanted, kept) = wanted(&moments, near, supply);
+    // Fetching one slot into the frame of another that is due would go round in circles.
+    donors.retain(|slot| !kept.contains(&slot.id));
+    let emptied = (wanted.len() + kept.len()) as i64 - unmapped;
+    let emptied = empty.into_iter().take(emptied.max(0) as usize);
     let victims = emptied.chain(victims(scene, outlook, &moments[..near], urgent));
+    let donors = donors.into_iter().map(|slot| slot.id).collect();
     Plan {
         wanted,
         victims: victims.map(|slot| (slot.id, slot.last_use)).collect(),
-        donors: donors.into_iter().map(|slot| slot.id).collect(),
+        donors,
     }
 }
 
@@ -178,8 +193,8 @@ fn moments(scene: &Scene, outlook: &Outlook, supply: i64, urgent: i64) -> (Vec<M
 }
 
 /// The slots that are due, as far as there are frames for them. Beyond the `near` moments, only
-/// frames that would stand idle are filled.
-fn wanted(moments: &[Moment], near: usize, supply: i64) -> VecDeque<SlotId> {
+/// frames that would stand idle are filled, and a slot on standby is not mapped: it is listed apart.
+fn wanted(moments: &[Moment], near: usize, supply: i64) -> (VecDeque<SlotId>, BTreeSet<SlotId>) {
     let dues = moments
         .iter()
         .enumerate()
@@ -187,9 +202,14 @@ fn wanted(moments: &[Moment], near: usize, supply: i64) -> VecDeque<SlotId> {
     let have_frames = dues.zip(1..).take_while(|&((is_near, moment, _), count)| {
         count + moment.growth <= supply && (is_near || moment.deficit <= 0)
     });
-    let wanted =
-        have_frames.filter(|((is_near, _, slot), _)| *is_near || slot.kind != Kind::Standby);
-    wanted.map(|((.., slot), _)| slot.id).collect()
+    let (mut wanted, mut kept) = (VecDeque::new(), BTreeSet::new());
+    for ((is_near, _, slot), _) in have_frames {
+        match is_near || slot.kind != Kind::Standby {
+            true => wanted.push_back(slot.id),
+            false => _ = kept.insert(slot.id),
+        }
+    }
+    (wanted, kept)
 }
 
 /// Enough slots to make up the deficits of the `near` moments, but none that is used before the
@@ -200,7 +220,7 @@ fn victims<'a>(scene: &'a Scene, outlook: &Outlook, near: &[Moment], urgent: i64
     // While the device has work for long enough, a much better victim is worth waiting for.
     if scene.lag > scene.lead((scene.needed_frames + BUSY_PAGES) * scene.page) {
         let best = candidates.iter().map(|it| it.0.after).max().unwrap_or(0);
-        candidates.retain(|(next, _)| next.is_guess || next.after >= best / 3 * 2);
+        candidates.retain(|(next, _)| next.is_guess || next.after >= best / 4 * 3);
     }
     candidates.sort_unstable_by_key(|(next, slot)| {
         let worth = next.after >> u8::from(scene.is_busy(slot));

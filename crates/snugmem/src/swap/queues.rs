@@ -6,6 +6,7 @@
 use alloc::collections::{BTreeMap, VecDeque};
 use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::mem;
 
 use super::Work;
 use super::slot::Slot;
@@ -23,6 +24,32 @@ struct Queue {
     finished: Work,
     /// Oldest first.
     fences: VecDeque<(Work, Arc<dyn Fence>)>,
+}
+
+/// The last launch of each stream that used a slot, and may not have finished. Most slots have one
+/// stream, and then this takes nothing from the heap.
+#[derive(Debug, Default)]
+pub(super) struct Uses {
+    newest: (Stream, Work),
+    others: Vec<(Stream, Work)>,
+}
+
+impl Uses {
+    pub fn add(&mut self, launch: (Stream, Work)) {
+        let old = mem::replace(&mut self.newest, launch);
+        if old.0 != launch.0 {
+            self.others.retain(|it| it.0 != launch.0);
+            self.others.extend((old.1 > 0).then_some(old));
+        }
+    }
+
+    pub fn forget_finished(&mut self, queues: &Queues) {
+        self.others.retain(|it| queues.is_unfinished(it));
+    }
+
+    fn all(&self) -> impl Iterator<Item = &(Stream, Work)> {
+        self.others.iter().chain([&self.newest])
+    }
 }
 
 #[derive(Debug, Default)]
@@ -66,14 +93,20 @@ impl Queues {
     }
 
     pub fn has_finished(&self, slot: &Slot) -> bool {
-        !slot.uses.iter().any(|launch| self.is_unfinished(launch))
+        !slot.uses.all().any(|launch| self.is_unfinished(launch))
     }
 
     /// About how much work the device must do before a slot's launches have finished.
     pub fn wait_for(&self, slot: &Slot) -> Work {
-        let unfinished = slot.uses.iter().filter(|it| self.is_unfinished(it));
-        let waits = unfinished.map(|(stream, launch)| launch - self.queues[stream].finished);
-        waits.max().unwrap_or(0)
+        let wait = |(stream, launch): &(Stream, Work)| {
+            (self.queues.get(stream)).map_or(0, |queue| launch.saturating_sub(queue.finished))
+        };
+        slot.uses.all().map(wait).max().unwrap_or(0)
+    }
+
+    /// A number that grows as work is queued, and again as it finishes.
+    pub fn advance(&self) -> Work {
+        self.now + self.reached
     }
 
     /// The work by which the device is behind the host.
@@ -100,6 +133,10 @@ impl Queues {
             }
             _ => {}
         }
+    }
+
+    pub fn has_fences(&self) -> bool {
+        self.queues.values().any(|it| !it.fences.is_empty())
     }
 
     /// The oldest fence of each stream that has one.

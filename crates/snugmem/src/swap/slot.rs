@@ -14,7 +14,8 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::Work;
-use crate::storage::{Digests, PIECES, Stream};
+use super::queues::Uses;
+use crate::storage::{Digests, PIECES};
 
 /// A slot's first address, over the size of a page.
 pub(super) type SlotId = u64;
@@ -79,8 +80,7 @@ pub(crate) struct Slot {
     pub(super) copy: Option<HostCopy>,
     /// The passes and the kept blocks that need it mapped.
     pub(super) holds: u32,
-    /// The last launch of each stream that used it, and may not have finished.
-    pub(super) uses: Vec<(Stream, Work)>,
+    pub(super) uses: Uses,
     pub(super) last_use: Work,
     /// Whether its last eviction found nothing to copy, as with weights.
     pub(super) was_clean: bool,
@@ -95,11 +95,6 @@ impl Slot {
     pub(super) fn is_swapped(&self) -> bool {
         let is_away = self.place == Place::Away && self.contents != 0;
         self.rest == Rest::Awake && (is_away || self.place == Place::InPlace)
-    }
-
-    pub(super) fn add_use(&mut self, (stream, launch): (Stream, Work)) {
-        self.uses.retain(|old| old.0 != stream);
-        self.uses.push((stream, launch));
     }
 
     /// Whether it needs a page.

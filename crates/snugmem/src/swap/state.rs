@@ -1,17 +1,22 @@
 //! All that the pager's lock guards, and what a gate does to it.
 
-use alloc::collections::{BTreeMap, VecDeque};
+use alloc::borrow::ToOwned;
+use alloc::collections::BTreeMap;
+use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ops::Range;
 use core::time::Duration;
 
+use super::backlog::Intake;
+use super::blocks::Named;
 use super::foresight::{Entry, Event};
-use super::gate::Launch;
+use super::gate::{Launch, MOST_QUEUES};
 use super::links::Links;
 use super::policy::{Kind, Scene, Seen};
 use super::queues::Queues;
 use super::slot::{Place, Rest, Slot, SlotId, bytes_of, slots_of};
 use super::table::Table;
+use super::watch::Watch;
 use super::{LAUNCH_WORK, Work};
 use crate::storage::Stream;
 
@@ -62,19 +67,31 @@ pub(super) struct State {
     /// The first address and the end of each block that was allocated, and not mapped, since the last launch.
     pub newborn: BTreeMap<u64, u64>,
     /// The slots of the last few launches, newest first.
-    recent: VecDeque<Vec<SlotId>>,
+    recent: [Vec<SlotId>; LINGER],
     pub demand: Demand,
     /// The frames that the pool is waiting to give back.
     pub owed_frames: u64,
     /// The slots to take off the device, whatever the policy thinks.
     pub banished: Vec<SlotId>,
-    /// Whether the device has been short of frames. Until then nothing is planned or fenced.
+    /// Whether the device has been short of frames. Until then nothing is planned.
     pub is_pressed: bool,
     /// Whether the plan is out of date.
     pub is_stale: bool,
+    /// The [`Queues::advance`] before which no plan is made, unless frames are waited for. So once
+    /// launches have stopped and finished, the mover comes to rest.
+    pub plan_lasts_until: Work,
+    /// Whether the plan has anything to fetch or to evict.
+    pub has_chores: bool,
     /// Whether to pin no more host pages ahead of need, until the device is next short.
     pub is_host_full: bool,
     pub counts: Counts,
+    pub intake: Intake,
+    /// If there is one, it covers that which would be made now.
+    pub watch: Option<Arc<Watch>>,
+    /// Under it, how many launches get one fence.
+    pub stride: usize,
+    /// One that fails counts too, since its slot may have been barred meanwhile.
+    pub unmaps_begun: u64,
 }
 
 impl Claim {
@@ -84,6 +101,12 @@ impl Claim {
             slots: slots.collect(),
             ..Self::default()
         }
+    }
+}
+
+impl Demand {
+    pub fn is_empty(&self) -> bool {
+        self.on_device.is_empty() && self.in_place.is_empty()
     }
 }
 
@@ -106,58 +129,38 @@ impl State {
         if let Some((key, addresses)) = self.table.remove_block(address, is_frozen, last) {
             self.events.push(Event::Freed(key));
             self.newborn.remove(&address);
-            self.banish_empty_in_place(slots_of(&addresses, self.table.page));
+            if self.table.swapped > 0 {
+                self.banish_empty_in_place(slots_of(&addresses, self.table.page));
+            }
             self.links.remove_block(key, addresses);
         }
     }
 
-    /// Finds the slots of a launch that names `extents`, and logs it.
-    pub fn claim(&mut self, launch: Launch, extents: &[Range<u64>]) -> Claim {
-        let reached = match launch.is_opaque {
-            true => self.links.follow(extents, &self.table),
-            false => Vec::new(),
+    /// Finds the slots of a launch that names these blocks, and logs it.
+    pub fn claim(&mut self, launch: Launch, mut named: Vec<Named>) -> Claim {
+        let bytes = named.iter().map(|it| it.extent.end - it.extent.start);
+        let mut claim = Claim {
+            work: LAUNCH_WORK + bytes.sum::<u64>(),
+            slots: Vec::with_capacity(4 * named.len()),
+            ..Claim::default()
         };
-        let (table, mut blocks) = (&self.table, Vec::new());
-        let mut claim = Claim::of(
-            extents
-                .iter()
-                .chain(&reached)
-                .flat_map(|it| self.live_slots(it)),
-        );
-        claim.work = LAUNCH_WORK + extents.iter().map(|it| it.end - it.start).sum::<u64>();
-        let named = extents
-            .iter()
-            .chain(&reached)
-            .filter_map(|it| table.block_around(it.start));
-        blocks.extend(named.map(|(_, block)| block.key));
-
-        // A new block is often the output of the next launch, and a workspace often has the
-        // addresses that the last few were given.
-        let newborn = self
-            .newborn
-            .iter()
-            .flat_map(|(&start, &end)| self.live_slots(&(start..end)));
-        let is_mapped = |&&id: &&SlotId| {
-            table
-                .get(id)
-                .is_some_and(|it| it.place == Place::Mapped && it.live != 0)
-        };
-        let recent = self.recent.iter().flatten().filter(is_mapped);
-        claim
-            .nearby
-            .extend(newborn.chain(recent.copied()).filter(|_| launch.is_opaque));
-        for list in [&mut blocks, &mut claim.slots, &mut claim.nearby] {
-            list.sort_unstable();
-            list.dedup();
+        // It may have been watched for nothing, and a guess may come to lead to it.
+        (self.watch).take_if(|watch| named.iter().any(|it| watch.touches(&it.extent)));
+        if launch.is_opaque {
+            self.links.follow(&mut named, &self.table.blocks);
         }
-        claim
-            .nearby
-            .retain(|id| claim.slots.binary_search(id).is_err());
+        for block in named.iter().filter(|it| !it.is_small) {
+            claim.slots.extend(self.live_slots(&block.extent));
+        }
+        make_set(&mut claim.slots);
+        if launch.is_opaque && (self.is_pressed || !self.newborn.is_empty()) {
+            claim.nearby = self.nearby(&claim.slots);
+        }
         self.newborn.clear();
-        if self.is_pressed && launch.is_opaque {
-            self.recent.truncate(LINGER - 1);
-            self.recent.push_front(claim.slots.clone());
-        }
+
+        let mut blocks = Vec::with_capacity(named.len());
+        blocks.extend(named.iter().filter_map(|it| it.key));
+        make_set(&mut blocks);
         if !blocks.is_empty() {
             self.events.push(Event::Launched(Entry {
                 kernel: launch.kernel,
@@ -166,6 +169,28 @@ impl State {
             }));
         }
         claim
+    }
+
+    /// The slots that an opaque launch may reach besides its `own`, which are then noted as recent.
+    /// A new block is often the output of the next launch, and a workspace often has the addresses
+    /// that the last few were given.
+    fn nearby(&mut self, own: &[SlotId]) -> Vec<SlotId> {
+        let is_mapped = |&id: &SlotId| {
+            let slot = self.table.get(id);
+            slot.is_some_and(|it| it.place == Place::Mapped && it.live != 0)
+        };
+        let is_other = |id: &SlotId| own.binary_search(id).is_err();
+        let mut nearby = Vec::with_capacity(self.recent.iter().map(Vec::len).sum());
+        for (&start, &end) in &self.newborn {
+            nearby.extend(self.live_slots(&(start..end)).filter(is_other));
+        }
+        for slots in &self.recent {
+            nearby.extend(slots.iter().copied().filter(is_other).filter(is_mapped));
+        }
+        make_set(&mut nearby);
+        self.recent.rotate_right(1);
+        own.clone_into(&mut self.recent[0]);
+        nearby
     }
 
     pub fn bare_claim(&self, addresses: &Range<u64>) -> Claim {
@@ -281,24 +306,48 @@ impl State {
         let is_there = |it: &Slot| it.place == Place::Mapped || *is_impatient && it.is_mapped();
         on_device.retain(|&id| !is_there(&table[id]) && table[id].live != 0);
         in_place.retain(|&id| !table[id].is_mapped() && table[id].live != 0);
-        on_device.is_empty() && in_place.is_empty()
+        self.demand.is_empty()
+    }
+
+    /// How many slots and frames a gate or the pool is waiting for.
+    pub fn awaited(&mut self) -> usize {
+        self.is_served();
+        let demanded = self.demand.on_device.len() + self.demand.in_place.len();
+        demanded + self.banished.len() + self.owed_frames as usize
+    }
+
+    /// Whether the mover must go on, whatever its plan.
+    pub fn is_due(&mut self) -> bool {
+        self.awaited() > 0 || self.queues.len() > MOST_QUEUES
+    }
+
+    /// Notes that a claim's work is queued, and returns the work on `stream` that no fence follows.
+    pub fn add_launch(&mut self, claim: &Claim, stream: Stream) -> Work {
+        let unfenced = self.queues.add(stream, claim.work);
+        self.release(claim, Some((stream, self.queues.now)));
+        unfenced
     }
 
     /// Lets go of a claim's slots, which `launch` uses if there was one.
     pub fn release(&mut self, claim: &Claim, launch: Option<(Stream, Work)>) {
-        let (queues, page) = (&self.queues, self.table.page);
+        let (page, mut is_in_place) = (self.table.page, false);
         for &id in claim.slots.iter().chain(&claim.nearby) {
-            let in_place = self.table.change(id, |slot| {
-                slot.holds -= 1;
-                let (stream, at) = launch?;
-                slot.uses.retain(|old| queues.is_unfinished(old));
-                slot.add_use((stream, at));
-                slot.last_use = at;
-                (slot.place == Place::InPlace).then(|| bytes_of(slot.live, page))
-            });
-            self.counts.in_place_bytes += in_place.unwrap_or(0);
+            let slot = self.table.get_mut(id);
+            slot.holds -= 1;
+            is_in_place |= slot.place == Place::InPlace;
+            if let Some(launch) = launch {
+                slot.uses.add(launch);
+                slot.uses.forget_finished(&self.queues);
+                slot.last_use = launch.1;
+                if slot.place == Place::InPlace {
+                    self.counts.in_place_bytes += bytes_of(slot.live, page);
+                }
+            }
+            if slot.live == 0 {
+                self.table.change(id, |_| ());
+            }
         }
-        if self.table.swapped > 0 {
+        if is_in_place {
             self.banish_empty_in_place(claim.slots.iter().copied());
         }
     }
@@ -363,6 +412,13 @@ impl State {
         }
     }
 
+    pub fn check_invariants(&self) {
+        let Self { table, links, .. } = self;
+        table.check_invariants();
+        assert_eq!(table.pages_lacking(0, 0), 0, "every block has a page");
+        assert!((self.watch.iter()).all(|it| it.covers(&Watch::new(table, links))));
+    }
+
     fn live_slots(&self, addresses: &Range<u64>) -> impl Iterator<Item = SlotId> + use<'_> {
         let is_live = |&id: &SlotId| {
             self.table
@@ -372,9 +428,14 @@ impl State {
         slots_of(addresses, self.table.page).filter(is_live)
     }
 
-    fn hold(&mut self, claim: &Claim) {
+    pub fn hold(&mut self, claim: &Claim) {
         for &id in claim.slots.iter().chain(&claim.nearby) {
-            self.table.change(id, |slot| slot.holds += 1);
+            self.table.get_mut(id).holds += 1;
         }
     }
+}
+
+fn make_set(list: &mut Vec<u64>) {
+    list.sort_unstable();
+    list.dedup();
 }

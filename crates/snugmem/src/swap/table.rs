@@ -1,30 +1,18 @@
-//! The blocks, their slots, and the pages that there are for them.
+//! The slots that blocks occupy, and the pages that there are for them.
 //!
 //! A block is admitted only when there is a page, on the device or on the host, for every slot that
 //! has a block, and one more to exchange them through. So a launch never runs out of memory.
 
-use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
 use core::cmp::Reverse;
 use core::mem;
 use core::ops::{Index, Range};
 
+use super::blocks::{Blocks, Key};
 use super::slot::{HostCopy, PageId, Pieces, Place, Rest, Slot, SlotId, pieces_in, slots_of};
 use super::{Map, Work};
 use crate::storage::Stream;
-
-/// Names a block for good. Later blocks have higher ones.
-pub(super) type Key = u64;
-
-#[derive(Debug)]
-pub(super) struct Block {
-    pub end: u64,
-    pub key: Key,
-    /// A small block has no slot here. It is known for its pointers, and to tell launches apart.
-    pub is_small: bool,
-    /// Whether it holds its slots until its free.
-    pub is_kept: bool,
-}
 
 /// The pages of the device, which are frames, or those of the host.
 #[derive(Debug, Default)]
@@ -50,11 +38,7 @@ pub(crate) enum Footing {
 pub(crate) struct Table {
     /// The size of every slot and page.
     pub(super) page: u64,
-    /// By address.
-    pub(super) blocks: BTreeMap<u64, Block>,
-    /// The start and the end of the blocks that were freed in frozen arenas, joined where they
-    /// overlap. PyTorch hands such addresses to kernels again, with no new block.
-    former: BTreeMap<u64, u64>,
+    pub(super) blocks: Blocks,
     /// A slot is here if and only if it has a live piece, a page or a hold.
     slots: Map<SlotId, Slot>,
     /// A slot is here if and only if it is unsaved.
@@ -68,7 +52,8 @@ pub(crate) struct Table {
     pub(super) sleeping: u64,
     pub(super) swapped: u64,
     pub(super) peak_swapped: u64,
-    next_key: Key,
+    /// How many are not mapped on the device.
+    unmapped: u64,
 }
 
 impl Stock {
@@ -103,9 +88,18 @@ impl Table {
         found
     }
 
-    /// Every change to a slot goes through this, which takes back the pages that it has no use for.
+    /// For a change to its holds or its uses alone, after which it still has a live piece, a page or a hold.
+    pub(super) fn get_mut(&mut self, id: SlotId) -> &mut Slot {
+        self.slots.get_mut(&id).expect("it is held, or live")
+    }
+
+    /// Every other change to a slot goes through this, which takes back the pages that it has no use for.
     pub(super) fn change<T>(&mut self, id: SlotId, change: impl FnOnce(&mut Slot) -> T) -> T {
-        let slot = self.slots.entry(id).or_default();
+        let slot = self.slots.entry(id).or_insert_with(|| {
+            self.unmapped += 1;
+            Slot::default()
+        });
+        self.unmapped -= u64::from(slot.place != Place::Mapped);
         self.occupied -= u64::from(slot.is_occupied());
         self.sleeping -= u64::from(slot.rest != Rest::Awake);
         self.swapped -= u64::from(slot.is_swapped());
@@ -139,22 +133,23 @@ impl Table {
         self.peak_swapped = self.peak_swapped.max(self.swapped);
         if slot.place == Place::Away && slot.live == 0 && slot.holds == 0 {
             self.slots.remove(&id);
+        } else {
+            self.unmapped += u64::from(slot.place != Place::Mapped);
         }
         result
     }
 
+    pub(super) fn is_all_mapped(&self) -> bool {
+        self.unmapped == 0 && self.sleeping == 0 && self.barred.is_empty()
+    }
+
+    /// Whether there would be pages enough if every mapped slot had a block.
+    pub(super) fn can_fill_mapped(&self) -> bool {
+        self.sleeping == 0 && (self.unmapped == 0 || self.unmapped < self.host_pages.count)
+    }
+
     pub(super) fn add_block(&mut self, addresses: &Range<u64>, is_small: bool) -> Key {
-        self.next_key += 1;
-        let (end, key, is_kept) = (addresses.end, self.next_key, false);
-        (self.blocks).insert(
-            addresses.start,
-            Block {
-                end,
-                key,
-                is_small,
-                is_kept,
-            },
-        );
+        let key = self.blocks.add(addresses, is_small);
         for id in slots_of(addresses, self.page).filter(|_| !is_small) {
             let pieces = self.pieces(id, addresses);
             self.change(id, |slot| slot.live |= pieces);
@@ -173,33 +168,26 @@ impl Table {
         is_frozen: bool,
         last: Option<(Stream, Work)>,
     ) -> Option<(Key, Range<u64>)> {
-        let block = self.blocks.remove(&address)?;
+        let block = self.blocks.remove(address, is_frozen)?;
         let addresses = address..block.end;
-        if is_frozen && !block.is_small {
-            let start = self.former_around(address).map_or(address, |it| it.start);
-            let covered = self.former.extract_if(start..block.end, |_, _| true);
-            let end = covered.fold(block.end, |end, (_, its_end)| end.max(its_end));
-            self.former.insert(start, end);
-        }
         for id in slots_of(&addresses, self.page).filter(|_| !block.is_small) {
-            let (own, others) = (self.pieces(id, &addresses), self.pieces_of_blocks(id));
+            let own = self.pieces(id, &addresses);
+            let others = self.pieces_beside(id, &addresses);
             let is_held = block.is_kept && self[id].rest == Rest::Awake;
-            self.change(id, |slot| {
+            let is_lost = self.change(id, |slot| {
                 slot.frozen |= if is_frozen { own } else { 0 };
                 slot.live = others | slot.frozen;
                 slot.holds -= u32::from(is_held);
                 match last {
-                    Some(launch) => slot.add_use(launch),
+                    Some(launch) => slot.uses.add(launch),
                     None => slot.contents &= slot.live,
                 }
                 if last.is_some() && slot.place == Place::Changing {
                     slot.contents |= own;
                 }
+                slot.live == 0 && !slot.is_mapped()
             });
-            if self
-                .get(id)
-                .is_none_or(|slot| slot.live == 0 && !slot.is_mapped())
-            {
+            if is_lost {
                 self.barred.extend(last.map(|launch| (id, launch)));
             }
         }
@@ -208,7 +196,7 @@ impl Table {
 
     /// Drops the contents of the freed blocks within `addresses`, and returns the slots there.
     pub(super) fn thaw(&mut self, addresses: &Range<u64>) -> Vec<SlotId> {
-        self.former.retain(|start, _| !addresses.contains(start));
+        self.blocks.thaw(addresses);
         let slots = self.slots_in(addresses);
         for &id in &slots {
             let live = self.pieces_of_blocks(id);
@@ -223,7 +211,7 @@ impl Table {
     pub(super) fn keep(&mut self, address: u64) {
         let is_awake = |id| self.get(id).is_some_and(|it| it.rest == Rest::Awake);
         if is_awake(address / self.page)
-            && let Some(block) = self.blocks.get_mut(&address).filter(|it| !it.is_kept)
+            && let Some(block) = self.blocks.get_mut(address).filter(|it| !it.is_kept)
         {
             block.is_kept = true;
             for id in slots_of(&(address..block.end), self.page) {
@@ -255,7 +243,7 @@ impl Table {
     pub(super) fn wake(&mut self, space: &Range<u64>) -> Vec<u64> {
         let kept = [Rest::Saved, Rest::Discarded].map(|rest| self.kept_in(space, rest));
         let kept = Vec::from_iter(kept.into_iter().flatten().map(|it| it.start));
-        for address in &kept {
+        for &address in &kept {
             self.blocks.get_mut(address).expect("it is live").is_kept = false;
         }
         for id in self.slots_in(space) {
@@ -265,9 +253,12 @@ impl Table {
     }
 
     fn kept_in(&self, space: &Range<u64>, rest: Rest) -> Vec<Range<u64>> {
-        let blocks = self.blocks.range(space.clone());
-        let kept = blocks.filter(|(start, it)| it.is_kept && self[*start / self.page].rest == rest);
-        kept.map(|(&start, block)| start..block.end).collect()
+        let kept = self
+            .blocks
+            .touching(space.clone())
+            .filter(|it| it.1.is_kept);
+        let kept = kept.map(|(extent, _)| extent);
+        Vec::from_iter(kept.filter(|it| self[it.start / self.page].rest == rest))
     }
 
     /// How many occupied slots and how many frames there would be less, once `spaces` slept and
@@ -324,18 +315,6 @@ impl Table {
         let runs = slots.chunk_by(|a, b| a + 1 == *b);
         runs.map(|run| run[0] * self.page..(run[run.len() - 1] + 1) * self.page)
             .collect()
-    }
-
-    /// The addresses and the record of the live block that `address` lies in.
-    pub(super) fn block_around(&self, address: u64) -> Option<(Range<u64>, &Block)> {
-        let (&start, block) = self.blocks.range(..=address).next_back()?;
-        (address < block.end).then_some((start..block.end, block))
-    }
-
-    /// The addresses of the freed blocks of a frozen arena that `address` lies in.
-    pub(super) fn former_around(&self, address: u64) -> Option<Range<u64>> {
-        let (&start, &end) = self.former.range(..=address).next_back()?;
-        (address < end).then_some(start..end)
     }
 
     /// With `is_tight`, all that counts is whether the slot needs one page more.
@@ -406,13 +385,15 @@ impl Table {
         assert_eq!(self.occupied, count(Slot::is_occupied));
         assert_eq!(self.sleeping, count(|slot| slot.rest != Rest::Awake));
         assert_eq!(self.swapped, count(Slot::is_swapped));
+        assert_eq!(self.unmapped, count(|slot| slot.place != Place::Mapped));
         assert_eq!(
             self.unsaved.len() as u64,
             count(|it| it.place == Place::Unsaved)
         );
-        for (&start, block) in self.blocks.iter().filter(|it| !it.1.is_small) {
-            let least = u32::from(block.is_kept && self[start / self.page].rest == Rest::Awake);
-            assert!(slots_of(&(start..block.end), self.page).all(|id| self[id].holds >= least));
+        for (extent, block) in (self.blocks.touching(0..u64::MAX)).filter(|it| !it.1.is_small) {
+            let is_awake = self[extent.start / self.page].rest == Rest::Awake;
+            let least = u32::from(block.is_kept && is_awake);
+            assert!(slots_of(&extent, self.page).all(|id| self[id].holds >= least));
         }
     }
 
@@ -423,12 +404,19 @@ impl Table {
         pieces_in(within, self.page)
     }
 
+    /// As [`pieces_of_blocks`](Self::pieces_of_blocks), just after the block at `addresses` has gone.
+    fn pieces_beside(&self, id: SlotId, addresses: &Range<u64>) -> Pieces {
+        let was_whole = addresses.start <= id * self.page && (id + 1) * self.page <= addresses.end;
+        if was_whole {
+            0
+        } else {
+            self.pieces_of_blocks(id)
+        }
+    }
+
     fn pieces_of_blocks(&self, id: SlotId) -> Pieces {
-        let below = self.blocks.range(..(id + 1) * self.page).rev();
-        let touching = below.take_while(|(_, block)| block.end > id * self.page);
-        touching.fold(0, |all, (&start, it)| {
-            all | self.pieces(id, &(start..it.end))
-        })
+        let touching = self.blocks.touching(id * self.page..(id + 1) * self.page);
+        touching.fold(0, |all, (extent, _)| all | self.pieces(id, &extent))
     }
 }
 

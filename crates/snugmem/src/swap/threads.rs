@@ -7,6 +7,8 @@ use alloc::boxed::Box;
 use alloc::format;
 use alloc::sync::Arc;
 use core::fmt::Debug;
+use core::mem;
+use core::ops::{Deref, DerefMut};
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use core::time::Duration;
 use std::io::Write;
@@ -14,6 +16,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::Instant;
 
+use super::backlog::{Backlog, Change};
 use super::gate::PATIENCE;
 use super::memory::{Memory, Side};
 use super::mover::{Mover, Step};
@@ -23,6 +26,11 @@ use crate::storage::{DriverError, HOST_RESERVE, IoError};
 /// A waiter spins for this long, and then naps for an eighth of its wait, up to the second.
 const SPIN: Duration = Duration::from_micros(200);
 const LONGEST_NAP: Duration = Duration::from_millis(2);
+/// Waking a parked thread costs a launch a system call, so a pager with chores naps for this long first.
+const ALERT: Duration = Duration::from_millis(4);
+/// The backlog stays open while more than this many notes are worked through, for so many rounds.
+const FEW_NOTES: usize = 16;
+const OPEN_ROUNDS: usize = 4;
 
 /// Simulated time. A pool that has one starts no thread, and its owner takes the mover's steps.
 pub trait Clock: Debug + Send + Sync + core::panic::RefUnwindSafe {
@@ -46,7 +54,34 @@ pub(crate) struct Setup {
     pub clock: Option<Arc<dyn Clock>>,
 }
 
-pub(super) type Locked<'a> = MutexGuard<'a, State>;
+/// The state, up to date. Unlocking it opens the backlog, if it allows that.
+pub(super) struct Locked<'a> {
+    state: MutexGuard<'a, State>,
+    backlog: &'a Mutex<Backlog>,
+}
+
+impl Deref for Locked<'_> {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.state
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.state
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        if let Some(permit) = self.permit() {
+            lock_briefly(self.backlog).permit = Some(permit);
+            self.intake.is_open = true;
+        }
+    }
+}
 
 /// The locks are in the order in which they are taken.
 pub(super) struct Shared {
@@ -57,6 +92,7 @@ pub(super) struct Shared {
     /// Held while a host page is made.
     pub pinning: Mutex<()>,
     state: Mutex<State>,
+    backlog: Mutex<Backlog>,
     pub memory: Box<dyn Memory>,
     /// The mover's and the pinner's.
     threads: [OnceLock<Thread>; 2],
@@ -78,6 +114,19 @@ pub(super) fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
     }
 }
 
+/// For a lock that is never held for long. Sleeping for it would cost a launch more than the wait
+/// does, and would cost the holder a system call.
+fn lock_briefly<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    let mut start = None;
+    loop {
+        match try_lock(mutex) {
+            Some(guard) => return guard,
+            None if start.get_or_insert_with(Instant::now).elapsed() < SPIN => thread::yield_now(),
+            None => return lock(mutex),
+        }
+    }
+}
+
 impl Shared {
     pub fn new(memory: Box<dyn Memory>, setup: Setup) -> Self {
         Self {
@@ -85,6 +134,7 @@ impl Shared {
             mover: Mutex::new(Mover::new(setup.page)),
             pinning: Mutex::new(()),
             state: Mutex::new(State::new(setup.page)),
+            backlog: Mutex::default(),
             memory,
             threads: Default::default(),
             is_stopped: AtomicBool::new(false),
@@ -95,7 +145,43 @@ impl Shared {
     }
 
     pub fn lock(&self) -> Locked<'_> {
-        lock(&self.state)
+        let (mut state, backlog) = (lock_briefly(&self.state), &self.backlog);
+        if mem::take(&mut state.intake.is_open) {
+            for round in 0.. {
+                let mut backlog = lock_briefly(backlog);
+                mem::swap(&mut backlog.notes, &mut state.intake.notes);
+                let is_last = state.intake.notes.len() <= FEW_NOTES || round == OPEN_ROUNDS;
+                backlog.permit.take_if(|_| is_last);
+                drop(backlog);
+                state.catch_up();
+                if is_last {
+                    break;
+                }
+            }
+            self.wake_if_due(&state);
+        }
+        Locked { state, backlog }
+    }
+
+    /// Lets `write` at the backlog, and wakes the pager if that makes it due.
+    pub fn with_backlog<T>(&self, write: impl FnOnce(&mut Backlog) -> T) -> T {
+        let mut backlog = lock_briefly(&self.backlog);
+        let (was_due, outcome) = (backlog.is_due(), write(&mut backlog));
+        let has_come_due = backlog.is_due() && !was_due;
+        drop(backlog);
+        if has_come_due {
+            self.threads[0].get().map(Thread::unpark);
+        }
+        outcome
+    }
+
+    /// Makes a change, now or from the backlog.
+    pub fn make(&self, change: Change) {
+        if let Err(change) = self.with_backlog(|it| it.take(change)) {
+            let state = &mut *self.lock();
+            state.make(change);
+            self.wake_if_due(state);
+        }
     }
 
     pub fn now(&self) -> Duration {
@@ -110,26 +196,27 @@ impl Shared {
         }
     }
 
-    /// Takes the mover's steps until the state `is_done`. Returns false if the patience runs out.
+    /// Takes the mover's steps until the state `is_done`. Returns false if it comes no nearer for
+    /// too long, however busy the mover is.
     pub fn drive(&self, mut is_done: impl FnMut(&mut State) -> bool) -> Result<bool, IoError> {
-        let (mut since, mut calls) = (self.now(), 0);
+        let (mut since, mut awaited) = (self.now(), 0);
         loop {
             let mut state = self.lock();
             if is_done(&mut state) {
                 return Ok(true);
             }
             self.wake_threads(&state);
-            let made = state.counts.maps + state.counts.unmaps;
+            let left = state.awaited();
             drop(state);
-            if core::mem::replace(&mut calls, made) != made {
+            if mem::replace(&mut awaited, left) != left {
                 since = self.now();
+            }
+            let waited = self.now() - since;
+            if waited > PATIENCE {
+                return Ok(false);
             }
             let step = try_lock(&self.mover).map(|mut mover| self.step(&mut mover));
             if step.transpose()? != Some(Step::Worked) {
-                let waited = self.now() - since;
-                if waited > PATIENCE {
-                    return Ok(false);
-                }
                 self.pause(waited);
             }
         }
@@ -225,11 +312,20 @@ impl Shared {
         let start = self.now();
         while !self.is_stopped.load(Relaxed) {
             let step = self.step(&mut lock(&self.mover));
+            // It never spins, because each step takes the state's lock and the driver's from launches.
+            let waited = self.now() - start;
+            let nap = || self.pause(waited.max(4 * SPIN));
             match step {
                 Ok(Step::Worked) => return true,
-                Ok(Step::Waiting) => self.pause(self.now() - start),
-                // A gate that needs the call which failed makes it again, and reports it.
-                Ok(Step::Idle) | Err(_) => break,
+                Ok(Step::Waiting) => nap(),
+                Ok(Step::Idle) if waited < ALERT && self.lock().has_chores => nap(),
+                Ok(Step::Idle) => break,
+                // A gate that needs the call which failed makes it again, and reports it. The step
+                // may have woken this very thread, which must not have it try again for ever.
+                Err(_) => {
+                    thread::park_timeout(Duration::ZERO);
+                    break;
+                }
             }
         }
         false

@@ -204,3 +204,46 @@ fn with_room_a_freed_block_keeps_its_pages_for_work_that_the_gate_never_saw() {
     assert_eq!(job.pool.trim().unwrap(), 2 * PAGE);
     job.end();
 }
+
+#[test]
+fn what_was_launched_while_there_was_room_counts_once_there_is_none() {
+    let job = Job::new(6, 32);
+    let [held, running, idle] = [(); 3].map(|()| job.filled(2));
+    let pass = job.pool.gate(B, [&held]).unwrap();
+    job.device.hold(A);
+    job.write(A, &running);
+    // These leave the other two the least recently used.
+    (0..20_000).for_each(|_| drop(job.pool.gate(Stream::DEFAULT, [&idle]).unwrap()));
+    let new = job.filled(2);
+    assert!(job.device.read(B, &span(&held), held.address()).is_ok());
+    job.device.finish(A);
+    drop(pass);
+    for block in [&held, &running, &idle] {
+        job.read([block]);
+    }
+    drop((held, running, idle, new));
+    job.end();
+}
+
+#[test]
+fn threads_that_seldom_need_a_swapped_block_find_it_when_they_do() {
+    let job = Job::new(64, 128);
+    let blocks = [(); 3].map(|()| [(); 12].map(|()| job.filled(2)));
+    std::thread::scope(|scope| {
+        for [hot, cold @ ..] in &blocks {
+            scope.spawn(|| {
+                for block in cold.iter().cycle().take(24) {
+                    for _ in 0..200 {
+                        job.read([&*hot, &job.filled(1)]);
+                        // The pager's thread needs a core too.
+                        std::thread::yield_now();
+                    }
+                    job.read([block]);
+                }
+            });
+        }
+    });
+    assert!(job.pool.stats().fetched_bytes > 0);
+    drop(blocks);
+    job.end();
+}

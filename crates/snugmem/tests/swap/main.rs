@@ -11,6 +11,7 @@ mod gate;
 mod queued;
 #[cfg(all(feature = "host", target_os = "linux"))]
 mod random;
+mod rest;
 #[path = "../common/random.rs"]
 #[cfg(all(feature = "host", target_os = "linux"))]
 mod seeded;

@@ -86,7 +86,7 @@ impl Work {
     ///
     /// It is as the program gave it to the driver.
     pub unsafe fn words(self) -> Vec<u64> {
-        let mut found = Vec::with_capacity(16);
+        let mut found = Vec::with_capacity(64);
         let mut look = |start: *const u8, bytes: usize| {
             // SAFETY: the caller's promise, and each argument has the size that the driver gives.
             let bytes = (!start.is_null()).then(|| unsafe { slice::from_raw_parts(start, bytes) });

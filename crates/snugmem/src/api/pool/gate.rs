@@ -66,7 +66,7 @@ impl<D: VirtualMemory> PagedPool<D> {
         addresses: &[u64],
     ) -> Result<Pass<'_>, Error> {
         match &self.inner.gate {
-            Some(gate) => Ok(gate.enter(launch.into(), &gate.blocks_around(addresses))?),
+            Some(gate) => Ok(gate.enter(launch.into(), addresses)?),
             None => Ok(Pass::FREE),
         }
     }

@@ -26,9 +26,11 @@ const TRIED: usize = 24;
 /// A block that more of those launches name, such as a workspace, says little.
 const RARE: usize = 4;
 
-/// A score compares this many launches. The same kernel counts one. An anchor counts more, for the
-/// match if it was used within a few launches, and else against it.
+/// A score compares this many launches, and so many of the oldest blocks of each. The same kernel
+/// counts one. An anchor counts more, for the match if it was used within a few launches, and else
+/// against it.
 const COMPARED: usize = 48;
+const OLDEST: usize = 4;
 const ANCHOR_SCORE: i64 = 4;
 const NEAR: usize = 4;
 /// The score that a first match needs, and that by which a match must beat a more recent one.
@@ -148,6 +150,7 @@ fn score(log: &Log, then: usize) -> i64 {
         let uses = new
             .blocks
             .iter()
+            .take(OLDEST)
             .filter_map(|key| nearest(&log.blocks[key].uses, old));
         let anchors = uses.map(|launch| if launch.abs_diff(old) <= NEAR { 1 } else { -1 });
         i64::from(log.at(old).kernel == new.kernel) + ANCHOR_SCORE * anchors.sum::<i64>()

@@ -16,8 +16,8 @@ use alloc::collections::{BTreeSet, VecDeque};
 use alloc::vec::Vec;
 use core::ops::Range;
 
+use super::blocks::Key;
 use super::slot::SlotId;
-use super::table::Key;
 use super::{Map, Work};
 use cursor::Cursor;
 
@@ -124,6 +124,15 @@ impl Foresight {
     }
 
     pub fn note(&mut self, event: Event) {
+        self.take_in(event, Cursor::follow);
+    }
+
+    /// As [`note`](Self::note), but lets go of the cursor, which costs far more to keep than the log does.
+    pub fn note_idly(&mut self, event: Event) {
+        self.take_in(event, |cursor, _| *cursor = Cursor::default());
+    }
+
+    fn take_in(&mut self, event: Event, follow: fn(&mut Cursor, &mut Log)) {
         match event {
             Event::Allocated(key, addresses) => {
                 self.live_bytes += addresses.end - addresses.start;
@@ -146,17 +155,17 @@ impl Foresight {
                     self.log.blocks.remove(&key);
                 }
             }
-            Event::Launched(entry) => self.add_launch(entry),
+            Event::Launched(entry) => self.add_launch(entry, follow),
         }
     }
 
-    fn add_launch(&mut self, entry: Entry) {
+    fn add_launch(&mut self, entry: Entry, follow: fn(&mut Cursor, &mut Log)) {
         let (launch, bytes) = (self.log.end(), self.live_bytes);
         if (self.levels.back()).is_none_or(|last| last.bytes.abs_diff(bytes) >= self.page / 2) {
             self.levels.push_back(Level { launch, bytes });
         }
         self.log.launches.push_back(entry);
-        self.cursor.follow(&mut self.log);
+        follow(&mut self.cursor, &mut self.log);
         let Log {
             launches, blocks, ..
         } = &mut self.log;
@@ -199,6 +208,16 @@ impl Foresight {
             outlook.growth = self.growth_after(then);
         }
         outlook
+    }
+
+    /// How many launches it took to queue `work` after the cursor, or else lately.
+    pub fn launches_in(&self, work: Work) -> usize {
+        let launches = &self.log.launches;
+        let lately = (launches.back()).map_or(0, |last| last.begins.saturating_sub(work));
+        let then = self.cursor.launch().map(|then| self.log.at(then).begins);
+        let start = then.map_or(lately, |then| then.min(lately));
+        let before = |moment| launches.partition_point(|it| it.begins < moment);
+        before(start + work) - before(start)
     }
 
     fn next_use(&self, block: &Block) -> Option<NextUse> {

@@ -8,7 +8,7 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use super::addresses::ArenaId;
+use super::addresses::{ArenaId, Place};
 use super::grid::{Grid, SpaceId, Tier};
 use super::pages::Backed;
 use super::residency::TagId;
@@ -17,7 +17,7 @@ use crate::placement::{Lane, Mark};
 use crate::pool::shortage::{Allowance, Need};
 use crate::pool::{Config, Error, Refusal, Request, Stats, Steps};
 use crate::storage::{Fence, IoError, StorageId, VirtualMemory};
-use crate::swap::{Gate, LEAST_SWAPPED, Pager, Setup};
+use crate::swap::{Footing, Gate, LEAST_SWAPPED, Map, Pager, Setup};
 
 /// Larger pages would take fewer driver calls, and move more bytes that are not needed.
 const LARGEST_PAGE: u64 = 32 << 20;
@@ -34,7 +34,7 @@ pub(super) struct Swap {
     pub ranges: BTreeMap<SpaceId, (u64, StorageId)>,
     /// By slot and lane, the epoch of the last free. Only a shortage takes a page from under work
     /// that the gate was not told of.
-    freed: BTreeMap<(u64, Lane), u64>,
+    freed: Map<(u64, Lane), u64>,
 }
 
 #[doc(hidden)] // For `snugmem-runtime`. It has no stable interface.
@@ -71,7 +71,7 @@ impl<D: VirtualMemory> Paged<D> {
             pager: Pager::start(device, setup)?,
             counted: 0,
             ranges: BTreeMap::new(),
-            freed: BTreeMap::new(),
+            freed: Map::default(),
         });
         pool.ledger.swap_allowance = config.swap;
         pool.least_large = LEAST_SWAPPED;
@@ -164,6 +164,9 @@ impl<D: VirtualMemory> Paged<D> {
         self.enter_space(arena, want, false)?;
         // A frozen arena never gets a page back.
         let mut is_tight = self.addresses[arena].is_frozen;
+        if let Some(site) = (!is_tight).then(|| self.place_quickly(want)).flatten() {
+            return Ok(site);
+        }
         let mut choice = self.choose_swapped(want, is_tight);
         if !choice.as_ref().is_some_and(|it| it.is_mapped) && !self.ledger.timeline.is_finished() {
             self.poll_some();
@@ -179,6 +182,21 @@ impl<D: VirtualMemory> Paged<D> {
         }
     }
 
+    /// Takes a place that is known to be mapped, without a look at the pager's state.
+    fn place_quickly(&mut self, want: &Want) -> Option<Site> {
+        self.addresses[want.space].open_holes(&self.ledger.timeline);
+        let pager = self.pager_of(want.space)?;
+        let mapped = pager.mapped_slots()?;
+        let footing = |id| match mapped.contains(&id) {
+            true => Footing::Mapped,
+            false => Footing::Bare,
+        };
+        let choice = place::choose(&self.addresses[want.space], want, pager.page(), footing)?;
+        let start = choice.place.start;
+        (choice.is_mapped && pager.add_block_quickly(start..start + want.size))
+            .then(|| self.take_admitted(want, &choice.place))
+    }
+
     fn choose_swapped(&mut self, want: &Want, is_tight: bool) -> Option<place::Choice> {
         self.addresses[want.space].open_holes(&self.ledger.timeline);
         let (pager, space) = (self.pager_of(want.space)?, &self.addresses[want.space]);
@@ -188,11 +206,7 @@ impl<D: VirtualMemory> Paged<D> {
     }
 
     /// Has the pager admit a block, and takes its place.
-    pub(super) fn take_swapped(
-        &mut self,
-        want: &Want,
-        place: &super::addresses::Place,
-    ) -> Result<Site, Refusal> {
+    pub(super) fn take_swapped(&mut self, want: &Want, place: &Place) -> Result<Site, Refusal> {
         let (addresses, room) = (
             place.start..place.start + want.size,
             self.ledger.under_limit(),
@@ -201,12 +215,16 @@ impl<D: VirtualMemory> Paged<D> {
             Err(IoError::OutOfMemory { .. }) => return Err(Refusal::Short),
             outcome => outcome?,
         }
+        Ok(self.take_admitted(want, place))
+    }
+
+    fn take_admitted(&mut self, want: &Want, place: &Place) -> Site {
         let space = &mut self.addresses[want.space];
         let reach = space.grid.run(place.start, want.size).end;
-        Ok(Site {
+        Site {
             space: want.space,
             interval: space.take(place, want.size, reach, None),
-        })
+        }
     }
 
     /// Tells the pager of a freed block, and says whether that is all: a small one has pages here.

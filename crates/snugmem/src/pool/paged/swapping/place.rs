@@ -53,7 +53,7 @@ pub(super) fn choose(
             highest_start(&placement[hole], want.size, want.align),
         )
     });
-    let mut best: Option<(u64, Place)> = None;
+    let (mut best, mut sums): (Option<(u64, Place)>, _) = (None, Vec::new());
     for (room, highest) in rooms.chain([(space.room_at_top(want.lane), None)]) {
         let Room { addresses, .. } = &room;
         let lowest = addresses.start.next_multiple_of(want.align);
@@ -63,7 +63,8 @@ pub(super) fn choose(
             .end
             .min(frontier.max(lowest).next_multiple_of(page) + want.size);
         let first = lowest / page;
-        let mut sums = Vec::from([0]);
+        sums.clear();
+        sums.push(0);
         for slot in first..end.div_ceil(page) {
             sums.push(sums[sums.len() - 1] + cost(footing(slot)));
         }
@@ -78,6 +79,9 @@ pub(super) fn choose(
                 let room = room.clone();
                 best = Some((total, Place { room, start }));
             }
+        }
+        if let Some((0, _)) = best {
+            break;
         }
     }
     best.map(|(_, place)| Choice {

@@ -1,21 +1,26 @@
 //! What the pool asks of swap: blocks, frames, and sleep. Frames are made only in these calls.
 
+mod sleep;
+
 use alloc::boxed::Box;
 use alloc::collections::BTreeSet;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::mem;
 use core::ops::Range;
 use std::process;
 use std::thread::JoinHandle;
 
-use super::Work;
+use super::backlog::Change;
+use super::fences::{fence_tails, poll_fences};
 use super::gate::Gate;
 use super::memory::{Numbered, Side};
-use super::mover::{self, Step};
-use super::slot::{Place, Rest, Slot, SlotId, slots_of};
+use super::mover::Step;
+use super::slot::{Place, Slot, SlotId, slots_of};
 use super::state::{Claim, Counts, State};
-use super::table::Table;
+use super::table::{Footing, Table};
 use super::threads::{Setup, Shared, lock, try_lock};
+use super::{Set, Work};
 use crate::storage::{Fence, IoError, Progress, StorageId, Stream, VirtualMemory};
 
 /// A device that had no room is asked again after this many blocks that could have used it.
@@ -30,6 +35,8 @@ pub(crate) struct Pager {
     until_asking: u32,
     /// The last launch at the last sweep.
     swept_at: Work,
+    /// Slots that were mapped after so many unmaps. Reading this takes no lock.
+    mapped: Option<(Set<SlotId>, u64)>,
 }
 
 /// The pages that there are, and how they are used. Sizes are in bytes.
@@ -55,6 +62,7 @@ impl Pager {
             process: process::id(),
             until_asking: 0,
             swept_at: 0,
+            mapped: None,
         };
         for which in (0..2).filter(|_| pager.shared.setup.clock.is_none()) {
             pager.threads.push(pager.shared.spawn(which)?);
@@ -113,6 +121,18 @@ impl Pager {
         look(table)
     }
 
+    /// Some of the slots that are mapped, if a block there can go into the backlog.
+    pub fn mapped_slots(&self) -> Option<&Set<SlotId>> {
+        let (slots, unmaps) = self.mapped.as_ref()?;
+        (self.shared.with_backlog(|it| it.takes_blocks(*unmaps))).then_some(slots)
+    }
+
+    /// Admits a block within those, and says whether it still could.
+    pub fn add_block_quickly(&self, addresses: Range<u64>) -> bool {
+        let add = |&(_, unmaps): &_| self.shared.with_backlog(|it| it.add(addresses, unmaps));
+        self.mapped.as_ref().is_some_and(add)
+    }
+
     /// Admits a block. The device gives frames for it, up to `room` bytes, and the host the rest.
     /// Until the device is short, it is mapped at once.
     pub fn add_block(&mut self, addresses: &Range<u64>, room: u64) -> Result<(), IoError> {
@@ -133,27 +153,39 @@ impl Pager {
         self.shared.wake_if_due(&state);
         let claim = state.bare_claim(addresses);
         if !state.is_mapped(&claim) {
+            state.watch = None;
             drop(state);
-            if !self.map_now(claim) {
-                self.shared
-                    .lock()
-                    .newborn
-                    .insert(addresses.start, addresses.end);
-            }
+            let is_mapped = self.map_now(claim);
+            state = self.shared.lock();
+            state
+                .newborn
+                .extend((!is_mapped).then_some((addresses.start, addresses.end)));
+        }
+        if state.permit().is_some() {
+            let (table, unmaps) = (&state.table, state.unmaps_begun);
+            let is_mapped = |&id: &SlotId| table.footing(id, false) == Footing::Mapped;
+            self.mapped.take_if(|it| it.1 != unmaps);
+            let all = || {
+                (
+                    table.slots().map(|it| it.0).filter(is_mapped).collect(),
+                    unmaps,
+                )
+            };
+            let (mapped, _) = self.mapped.get_or_insert_with(all);
+            mapped.extend(slots_of(addresses, table.page).filter(is_mapped));
         }
         Ok(())
     }
 
     /// Notes a block that has the pool's ordinary pages.
     pub fn add_small_block(&self, addresses: &Range<u64>) {
-        let state = &mut *self.shared.lock();
-        state.add_block(addresses, true);
-        self.shared.wake_if_due(state);
+        self.shared.make(Change::AddedSmall(addresses.clone()));
     }
 
     /// `stream` is the block's own, if work on it may be unfinished.
     pub fn remove_block(&self, address: u64, is_frozen: bool, stream: Option<Stream>) {
-        self.shared.lock().remove_block(address, is_frozen, stream);
+        self.shared
+            .make(Change::Removed(address, is_frozen, stream));
     }
 
     /// Drops the contents of the blocks that were freed in a frozen space.
@@ -182,6 +214,7 @@ impl Pager {
         let state = &mut *shared.lock();
         let frames = (1..=frames).rfind(|&it| state.table.pages_lacking(0, it) == 0)?;
         state.owe(frames);
+        shared.wake_threads(state);
         self.until_asking = ASKED_EVERY;
         Some(Arc::new(Debt(Arc::clone(shared))))
     }
@@ -204,7 +237,7 @@ impl Pager {
     pub fn trim(&mut self, bytes: u64, spared: &BTreeSet<SlotId>) -> Result<(), IoError> {
         self.release_idle(bytes / self.page(), spared)?;
         let state = &mut *self.shared.lock();
-        state.is_pressed &= state.table.swapped > 0;
+        state.is_pressed &= state.table.swapped > 0 || state.awaited() > 0;
         self.until_asking = 0;
         Ok(())
     }
@@ -212,7 +245,7 @@ impl Pager {
     /// Gives them all back, unless a job that is short of frames has run since the last sweep.
     pub fn sweep(&mut self, spared: &BTreeSet<SlotId>) -> Result<(), IoError> {
         let state = self.shared.lock();
-        let since = core::mem::replace(&mut self.swept_at, state.queues.now);
+        let since = mem::replace(&mut self.swept_at, state.queues.now);
         let is_busy = state.is_pressed && since != self.swept_at;
         drop(state);
         self.release_idle(if is_busy { 0 } else { u64::MAX }, spared)
@@ -241,54 +274,6 @@ impl Pager {
         mover.finish_copies(&self.shared)
     }
 
-    /// The host memory that putting `spaces` to sleep would have to pin. The flags say which are
-    /// discarded.
-    pub fn needed_to_sleep(&self, spaces: &[(Range<u64>, bool)]) -> u64 {
-        let table = &self.shared.lock().table;
-        let (discarded, frames) = table.without(spaces);
-        let occupied = table.occupied - discarded;
-        let pages = table.frames.count - frames + table.host_pages.count;
-        let slack = u64::from(occupied > table.frames.count - frames);
-        (occupied + slack).saturating_sub(pages) * self.page()
-    }
-
-    /// Takes the frames of `spaces`, on an idle device, and gives back all that no block has.
-    pub fn sleep(&mut self, spaces: &[(Range<u64>, bool)]) -> Result<(), IoError> {
-        for _ in 0..self.needed_to_sleep(spaces) / self.page() {
-            self.shared.pin(|_| true)?;
-        }
-        let mut state = self.shared.lock();
-        for (space, is_discarded) in spaces {
-            let slots = state.table.put_to_sleep(space, *is_discarded);
-            state.banished.extend(slots);
-        }
-        drop(state);
-        self.finish(|state| state.banished.is_empty())?;
-        self.trim(u64::MAX, &BTreeSet::new())
-    }
-
-    /// Admits the blocks of `spaces` again, and maps as many as there are frames for.
-    pub fn wake(&mut self, spaces: &[Range<u64>], room: u64) -> Result<(), IoError> {
-        let state = self.shared.lock();
-        let slots = Vec::from_iter(spaces.iter().flat_map(|it| state.table.slots_in(it)));
-        let is_discarded = |&&id: &&SlotId| state.table[id].rest == Rest::Discarded;
-        let new = slots.iter().filter(is_discarded).count() as u64;
-        drop(state);
-        self.until_asking = 0;
-        self.admit(new, slots.len() as u64, room)?;
-        let mut state = self.shared.lock();
-        let kept = Vec::from_iter(spaces.iter().flat_map(|it| state.table.wake(it)));
-        drop(state);
-        kept.into_iter().try_for_each(|it| self.gate().keep(it))?;
-        let state = self.shared.lock();
-        let is_away = |&id: &SlotId| state.table.get(id).is_some_and(|it| !it.is_mapped());
-        let slots = slots.into_iter().filter(is_away);
-        let claim = Claim::of(slots.take(state.table.frames.spare.len()));
-        let claim = self.shared.hold(claim, state)?;
-        self.shared.lock().release(&claim, None);
-        Ok(())
-    }
-
     /// Ends its threads, so that no more driver calls come from them. Gates go on working.
     pub fn stop(&mut self) {
         self.shared.stop();
@@ -296,7 +281,7 @@ impl Pager {
             match self.process == process::id() {
                 // It fails only if the thread has ended with a panic of the device's.
                 true => _ = thread.join(),
-                false => core::mem::forget(thread),
+                false => mem::forget(thread),
             }
         }
     }
@@ -304,14 +289,12 @@ impl Pager {
     /// Ends it, and leaves its memory as it is, for work that may still be running.
     pub fn leak(mut self) {
         self.stop();
-        core::mem::forget(self);
+        mem::forget(self);
     }
 
     pub fn check_invariants(&self) {
         let _mover = lock(&self.shared.mover);
-        let State { table, .. } = &*self.shared.lock();
-        table.check_invariants();
-        assert_eq!(table.pages_lacking(0, 0), 0, "every block has a page");
+        self.shared.lock().check_invariants();
     }
 
     /// Makes up to `frames` frames, and then the host pages that `new` more slots still lack.
@@ -385,8 +368,8 @@ impl Pager {
             return Ok(());
         }
         drop(state);
-        mover::fence_tails(shared)?;
-        mover::poll_fences(shared)?;
+        fence_tails(shared)?;
+        poll_fences(shared)?;
         let mut mover = lock(&shared.mover);
         let state = shared.lock();
         let idle = state
@@ -401,11 +384,6 @@ impl Pager {
                 break;
             }
         }
-        Ok(())
-    }
-
-    fn finish(&self, mut is_done: impl FnMut(&mut State) -> bool) -> Result<(), IoError> {
-        while !self.shared.drive(&mut is_done)? {}
         Ok(())
     }
 
@@ -448,7 +426,9 @@ impl Gate {
     ///
     /// When the driver fails.
     pub fn step(&self) -> Result<bool, IoError> {
-        Ok(self.0.step(&mut lock(&self.0.mover))? == Step::Worked)
+        // The pager's thread would not have been woken yet.
+        let is_early = self.0.with_backlog(|it| it.notes.len() > 0 && !it.is_due());
+        Ok(!is_early && self.0.step(&mut lock(&self.0.mover))? == Step::Worked)
     }
 }
 
@@ -473,4 +453,30 @@ impl core::fmt::Debug for Debt {
     fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
         f.debug_struct("Debt").finish_non_exhaustive()
     }
+}
+
+#[cfg(all(test, feature = "sim"))]
+#[test]
+fn events_stay_few_for_a_job_that_keeps_asking_for_figures() {
+    use super::gate::MOST_EVENTS;
+
+    let page = 2 << 20;
+    let setup = Setup {
+        page,
+        allowance: 8 * page,
+        headroom: 0,
+        has_device_fences: false,
+        clock: None,
+    };
+    let pager = Pager::start(&crate::sim::SimDevice::new(8 * page), setup).unwrap();
+    // The pager's thread may lag, but must not sleep through it all.
+    let has_shrunk = (0..100).any(|_| {
+        for _ in 0..MOST_EVENTS {
+            pager.add_small_block(&(page..page + 512));
+            pager.remove_block(page, false, None);
+            pager.figures();
+        }
+        pager.shared.lock().events.len() <= MOST_EVENTS
+    });
+    assert!(has_shrunk);
 }

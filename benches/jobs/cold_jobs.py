@@ -20,11 +20,13 @@ def diffusion_sample() -> Iterator[None]:
                 width, 24, 4 * width, dropout=0, batch_first=True, norm_first=True, **kind
             )
         )
-    model.eval().requires_grad_(False)
+    model.eval()
     latent = torch.randn(2, 4096, width, **kind)
     yield
     for _ in range(12):
-        latent = latent - model(latent) * 0.01
+        # With frozen weights in place of this, PyTorch chooses far slower kernels.
+        with torch.no_grad():
+            latent = latent - model(latent) * 0.01
         yield
 
 

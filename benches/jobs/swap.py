@@ -9,6 +9,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from harness import GIB, Worker, WorkerError, print_header, print_row
+from steps import warm_up
 
 JOBS = [
     "diffusion-sample",
@@ -21,6 +22,9 @@ JOBS = [
     "llama-accumulate",
     "moe-train",
 ]
+PARTS = ["times", "results"]
+PINNED_GIB = [22, 12]
+"""What the largest job needs on half its peak, with swap and with spill."""
 
 
 class Card:
@@ -47,38 +51,29 @@ class Card:
             self._call("cuMemFree_v2", ballast)
 
 
-def measure(
-    card: Card, workers: list[Worker], job: str, shares: list[float]
-) -> Iterator[tuple[float, int, list[str]]]:
-    """With room and then at each share: the slowdown, the outputs that differ, and a row."""
-    plain, swap, *spill = workers
-    # The first passes load the kernels.
-    plain.tell(f"digests {job}")
-    for worker in workers:
-        worker.tell(job)
-    reference, *_ = [worker.read() for worker in (plain, *workers)]
-    room = plain.run(job)
-    slowdown = swap.run(job)["seconds"] / room["seconds"]
-    yield slowdown, 0, [f"with room, {room['seconds']:.3f} s", f"{slowdown:.3f}", "", "", "", ""]
-    for share in shares:
-        # This pass also pins the host pages.
-        with card.with_free(share * reference["requested"]):
-            digests = swap.ask(f"digests {job}")["digests"]
-        differing = sum(a != b for a, b in zip(reference["digests"], digests, strict=True))
-        with card.with_free(share * room["requested"]):
-            ours = swap.run(job)
-            # Spill is given as long as it takes to show that it is the slower.
-            peers = [worker.ask(f"within {1.2 * ours['seconds']} {job}") for worker in spill]
-        slowdown = ours["seconds"] / room["seconds"]
-        cells = [
-            f"{share} of {room['requested'] / GIB:.2f} GiB",
-            f"{slowdown:.2f}",
-            f"{ours['fetched'] / GIB:.1f}",
-            f"{ours['evicted'] / GIB:.1f}",
-            f"{differing} of {len(digests)}",
-            "".join(spill_cell(peer, room["seconds"]) for peer in peers),
-        ]
-        yield slowdown, differing, cells
+def time_with_room(plain: Worker, swap: Worker, job: str) -> tuple[dict[str, Any], float]:
+    """Print a job's row, and return PyTorch's better pass and swap's slowdown."""
+    passes = [worker.run(job) for worker in (plain, swap, swap, plain)]
+    room = min(passes[::3], key=lambda it: float(it["seconds"]))
+    slowdown = min(it["seconds"] for it in passes[1:3]) / room["seconds"]
+    print_row([job, f"with room, {room['seconds']:.3f} s", f"{slowdown:.3f}", "", "", ""])
+    return room, slowdown
+
+
+def time_squeezed(
+    card: Card, workers: list[Worker], job: str, room: dict[str, Any], share: float
+) -> float:
+    """Print a job's row at one share of its peak, and return swap's slowdown."""
+    _, swap, spill = workers
+    with card.with_free(share * room["requested"]):
+        ours = swap.run(job)
+        # Spill is given as long as it takes to show that it is the slower.
+        peer = spill.ask(f"within {ours['seconds']} {job}")
+    slowdown: float = ours["seconds"] / room["seconds"]
+    moved = [f"{ours[way] / GIB:.1f}" for way in ("fetched", "evicted")]
+    size = f"{share} of {room['requested'] / GIB:.2f} GiB"
+    print_row([job, size, f"{slowdown:.2f}", *moved, spill_cell(peer, room["seconds"])])
+    return slowdown
 
 
 def spill_cell(peer: dict[str, Any], with_room: float) -> str:
@@ -87,34 +82,57 @@ def spill_cell(peer: dict[str, Any], with_room: float) -> str:
     return f"{'over ' * peer['was_cut']}{peer['seconds'] / with_room:.2f}"
 
 
+def time_jobs(card: Card, workers: list[Worker], jobs: list[str], shares: list[float]) -> None:
+    print_header(["Job", "Card", "Slowdown", "GiB in", "GiB out", "With spill"])
+    # These come first, because a pool that has been short goes on planning.
+    rooms = [time_with_room(workers[0], workers[1], job) for job in jobs]
+    for worker, gib in zip(workers[1:], PINNED_GIB, strict=True):
+        worker.run(f"pin {gib}")
+    rows = [
+        [slowdown, *(time_squeezed(card, workers, job, room, share) for share in shares)]
+        for job, (room, slowdown) in zip(jobs, rooms, strict=True)
+    ]
+    for name, column in zip(["with room", *shares], zip(*rows, strict=True), strict=True):
+        print_row(["Geometric mean", str(name), f"{geometric_mean(column):.3f}", "", "", ""])
+
+
+def compare_job(
+    card: Card, swap: Worker, job: str, reference: dict[str, Any], shares: list[float]
+) -> int:
+    """Print a job's row, and return how many of its outputs differ from those with room."""
+    counts = []
+    for share in shares:
+        with card.with_free(share * reference["requested"]):
+            digests = swap.run(f"digests {job}")["digests"]
+        counts.append(sum(a != b for a, b in zip(reference["digests"], digests, strict=True)))
+    print_row([job, str(len(reference["digests"])), *map(str, counts)])
+    return sum(counts)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS, metavar="JOB")
     parser.add_argument("--shares", nargs="+", type=float, default=[0.9, 0.75, 0.5])
-    parser.add_argument("--allowance", default="32GiB", metavar="SIZE")
-    parser.add_argument("--no-spill", action="store_true", help="leave out the peer, which is slow")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
-    card, rows, differing = Card(), [], 0
+    card, jobs, shares = Card(), options.jobs, options.shares
     with contextlib.ExitStack() as stack:
-        workers = [Worker("default"), Worker("snugmem", swap=options.allowance)]
-        workers += [] if options.no_spill else [Worker("snugmem", spill=options.allowance)]
+        plain, swap = Worker("default"), Worker("snugmem", swap="32GiB")
+        workers = [plain, swap, Worker("snugmem", spill="32GiB")]
         for worker in workers:
             stack.callback(worker.stop)
             worker.read()
-        print_header(
-            ["Job", "Card", "Slowdown", "GiB in", "GiB out", "Outputs that differ", "With spill"]
-        )
-        for job in options.jobs:
-            slowdowns = []
-            for slowdown, count, cells in measure(card, workers, job, options.shares):
-                print_row([job, *cells])
-                slowdowns.append(slowdown)
-                differing += count
-            rows.append(slowdowns)
-    for name, column in zip(["with room", *options.shares], zip(*rows, strict=True), strict=True):
-        print_row(["Geometric mean", str(name), f"{geometric_mean(column):.3f}", "", "", "", ""])
-    if differing:
-        sys.exit("the results differ")
+        if "times" in options.parts:
+            warm_up(workers, jobs)
+            time_jobs(card, workers, jobs, shares)
+        if "results" in options.parts:
+            print()
+            print_header(["Job", "Outputs", *(f"That differ at {it}" for it in shares)])
+            differing = 0
+            for job in jobs:
+                differing += compare_job(card, swap, job, plain.run(f"digests {job}"), shares)
+            if differing:
+                sys.exit("the results differ")
 
 
 if __name__ == "__main__":

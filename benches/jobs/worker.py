@@ -7,6 +7,7 @@ import io
 import json
 import os
 import random
+import signal
 import sys
 import time
 from typing import Any
@@ -19,7 +20,9 @@ import snugmem
 os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
 workloads: Any = importlib.import_module("workloads")
 USUAL_JOBS = list(workloads.JOBS)
-importlib.import_module("cold_jobs")
+# The others draw random numbers as they load, so a job that loaded them would get other shapes.
+for module in ("cold_jobs", "peft", "torch_geometric.nn", "torchvision", "transformers"):
+    importlib.import_module(module)
 
 # What the jobs print goes to stderr, where it cannot pass for an answer.
 answers = os.fdopen(os.dup(1), "w")
@@ -56,21 +59,37 @@ def digests(job: str) -> list[str]:
 
 
 def run_within(seconds: float, job: str) -> dict[str, Any]:
-    """As `workloads.run`, but it stops after the step in which the time runs out."""
+    """As `workloads.run`, but it queues no more work once the time has run out."""
+
+    def cut(_signal: int, _frame: object) -> None:
+        # Nothing in a job catches this one.
+        raise KeyboardInterrupt
+
     random.seed(1)
     torch.manual_seed(1)
     steps = workloads.JOBS[job]()
     next(steps)
     torch.cuda.synchronize()
-    start, was_cut, last_step = time.perf_counter(), False, torch.cuda.Event()
-    for _ in steps:
-        # Waiting for the step before keeps the host near the GPU, and the GPU busy.
-        last_step.synchronize()
-        last_step.record()
-        if was_cut := time.perf_counter() - start > seconds:
-            break
+    signal.signal(signal.SIGALRM, cut)
+    start, was_cut = time.perf_counter(), False
+    try:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        for _ in steps:
+            pass
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    except KeyboardInterrupt:
+        was_cut = True
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
     torch.cuda.synchronize()
     return {"seconds": time.perf_counter() - start, "was_cut": was_cut}
+
+
+def pin(gib: int) -> None:
+    """Have spill or swap make so many host pages, which it keeps, by passing a limit of 8 GiB."""
+    torch.cuda.set_per_process_memory_fraction(8 * 2**30 / torch.cuda.mem_get_info()[1])
+    _ = [torch.zeros(2**30, dtype=torch.uint8, device="cuda") for _ in range(8 + gib)]
+    torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def one_pass(words: list[str]) -> dict[str, Any]:
@@ -79,6 +98,9 @@ def one_pass(words: list[str]) -> dict[str, Any]:
             return {"digests": digests(job)}
         case ["within", seconds, job]:
             return run_within(float(seconds), job)
+        case ["pin", gib]:
+            pin(int(gib))
+            return {}
         case [job, free_gib]:
             workloads.leave_free(float(free_gib))
     return {"seconds": workloads.run(words[0])}
@@ -88,7 +110,7 @@ def time_passes() -> None:
     """Run one pass of each job named on stdin, with an emptied cache in between.
 
     A number after the name is the GiB to leave free on the card, from then on. Before it,
-    `digests` asks for its results, and `within SECONDS` limits its time.
+    `digests` asks for its results, and `within SECONDS` limits its time. `pin GIB` runs no job.
     """
     torch.cuda.synchronize()  # Starts CUDA, without which the peaks cannot be reset.
     answer(jobs=USUAL_JOBS, backend=torch.cuda.get_allocator_backend())

@@ -93,7 +93,7 @@ def point(share: float, time: float) -> tuple[int, int]:
 
 
 def draw_swap() -> None:
-    rows = read_table("Swap")
+    *rows, _means = read_table("Swap")
     shares = {float(it.removeprefix("At ")): it for it in rows[0] if it.startswith("At ")}
     parts = []
     for time in (1, 1.5, 2, 3, 5):
@@ -115,7 +115,7 @@ def draw_swap() -> None:
         f'<text class="note" x="{SWAP_LEFT}" y="{SWAP_BOTTOM + 44}">'
         "The card's size, as a share of the job's live peak</text>"
     )
-    title = "Time with swap, on a simulated GPU with a bus of 45 GB/s"
+    title = "Time with swap, on an NVIDIA H200"
     save("swap.svg", title, SWAP_BOTTOM + 58, parts)
 
 

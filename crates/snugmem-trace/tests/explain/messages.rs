@@ -77,7 +77,6 @@ fn wrapped_coloured_quoted_and_buried_text_reads_as_the_clean_one() {
         wrapped("\n> "),
         clean.replace(".00", ",00"),
         clean.replace("2.00 GiB", "2,048.00 MiB"),
-        clean.replace("GPU 0", "GPU \x01"),
         wrapped(" │\n│ "),
         clean.replace("2.00", "\x1b[1;36m2.00\x1b[0m"),
         json!({"cells": [{"evalue": clean}]}).to_string(),
@@ -96,6 +95,17 @@ fn wrapped_coloured_quoted_and_buried_text_reads_as_the_clean_one() {
             read(buried.as_bytes()).recorded_peak_held_bytes(),
             Some(22 * GIB)
         );
+    }
+}
+
+#[test]
+fn a_gpu_that_is_printed_as_a_character_keeps_its_number() {
+    let clean = message(1.0, "", 15.0, 7.0);
+    for gpu in 0..=8 {
+        let text = clean.replace("GPU 0", &format!("GPU {}", char::from(gpu)));
+        let found = json(&read(text.as_bytes()));
+        assert_eq!(found["gpu"], gpu);
+        assert_eq!(found["out_of_memory"], json!([error(&clean)]));
     }
 }
 

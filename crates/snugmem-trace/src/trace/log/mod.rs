@@ -52,6 +52,9 @@ impl Log {
                 self.is_in_escape = !byte.is_ascii_alphabetic();
             } else if byte.is_ascii_graphic() && byte != b'>' {
                 self.window.push(byte.to_ascii_lowercase().into());
+            } else if (1..b'\t').contains(&byte) && self.window.ends_with("gpu") {
+                // PyTorch 2.3 prints the GPU's number as the character that has that code.
+                self.window.push((b'0' + byte).into());
             }
         }
         match self.window.len() {

@@ -20,6 +20,8 @@ mod show;
 mod trace;
 
 #[doc(hidden)] // For our tests. It has no stable interface.
+pub use explain::comparison::smallest_by_default as pytorch_smallest_device;
+#[doc(hidden)] // Likewise.
 pub use explain::pytorch::peak_held_bytes as pytorch_peak_held_bytes;
 pub use explain::{Explain, ExplainError, Explanation};
 pub use progress::Progress;

@@ -24,27 +24,28 @@ pub(super) fn needs(trace: &Trace) -> Needs {
         .recorded_peak_held_bytes()
         .unwrap_or(u64::MAX)
         .max(trace.peak_live_bytes());
+    let step = LEAST_STEP.max(trace.peak_live_bytes() / PRECISION);
     match trace.recording().map(|it| it.allocator) {
         Some(Allocator::Expandable) => Needs {
             pytorch: expandable.min(held),
             expandable: expandable.min(held),
         },
         Some(Allocator::Default) => Needs {
-            pytorch: smallest_by_default(trace).min(held),
+            pytorch: smallest_by_default(trace, step).min(held),
             expandable,
         },
         _ => Needs {
-            pytorch: smallest_by_default(trace),
+            pytorch: smallest_by_default(trace, step),
             expandable,
         },
     }
 }
 
-fn smallest_by_default(trace: &Trace) -> u64 {
-    let live = trace.peak_live_bytes();
-    let mut too_small = live.saturating_sub(1);
+/// The smallest device that PyTorch's default allocator fits `trace` on, to within `step` bytes.
+pub fn smallest_by_default(trace: &Trace, step: u64) -> u64 {
+    let mut too_small = trace.peak_live_bytes().saturating_sub(1);
     let mut enough = pytorch::peak_held_bytes(trace, u64::MAX).unwrap_or(u64::MAX);
-    while enough - too_small > LEAST_STEP.max(live / PRECISION) {
+    while enough - too_small > step {
         let middle = too_small.midpoint(enough);
         match pytorch::peak_held_bytes(trace, middle) {
             Some(held) => enough = held.max(too_small + 1),

@@ -7,7 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod advice;
-mod comparison;
+pub(crate) mod comparison;
 mod diagnosis;
 mod findings;
 mod fit;
@@ -90,9 +90,10 @@ impl Explain {
                 .recording
                 .is_none_or(|it| it.allocator != Allocator::Rmm);
         thread::scope(|scope| {
-            let needs = scope.spawn(|| is_compared.then(|| comparison::needs(trace)));
+            let needs = is_compared.then(|| scope.spawn(|| comparison::needs(trace)));
             let mut it = self.replay(&job)?;
-            if let Some(needs) = needs.join().unwrap_or_else(|it| panic::resume_unwind(it)) {
+            if let Some(needs) = needs {
+                let needs = needs.join().unwrap_or_else(|it| panic::resume_unwind(it));
                 it.pytorch_smallest_device_bytes = Some(needs.pytorch);
                 it.expandable_smallest_device_bytes = Some(needs.expandable);
                 if it.is_on_cuda() {

@@ -6,7 +6,7 @@ use std::fs;
 use std::path::Path;
 
 use job::Job;
-use snugmem_trace::{Replay, Trace, pytorch_peak_held_bytes};
+use snugmem_trace::{Replay, Trace, pytorch_peak_held_bytes, pytorch_smallest_device};
 
 const MIB: u64 = 1 << 20;
 
@@ -23,25 +23,11 @@ fn jobs() -> impl Iterator<Item = (Job, Trace)> {
     })
 }
 
-/// The smallest device that PyTorch fits on, to 2 MiB.
-fn smallest_for_pytorch(trace: &Trace) -> u64 {
-    let mut too_small = trace.peak_live_bytes() - 1;
-    let mut enough = pytorch_peak_held_bytes(trace, u64::MAX).unwrap();
-    while enough - too_small > 2 * MIB {
-        let middle = too_small.midpoint(enough);
-        match pytorch_peak_held_bytes(trace, middle) {
-            Some(held) => enough = held,
-            None => too_small = middle,
-        }
-    }
-    enough
-}
-
 #[test]
 fn a_job_that_fits_with_pytorch_fits_with_one_percent_and_16_mib_more() {
     let mut misses = Vec::new();
     for (job, trace) in jobs() {
-        let device = smallest_for_pytorch(&trace);
+        let device = pytorch_smallest_device(&trace, 2 * MIB);
         let replay = Replay::new().limit(device + device / 100 + 16 * MIB);
         if let Err(error) = replay.run(&trace) {
             misses.push(format!("{:?}: {error}", job.phases));

@@ -114,15 +114,16 @@ def _report_unneeded_settings() -> None:
     for variable in _CONF_VARIABLES:
         # A list in brackets has colons and commas of its own.
         entries = re.sub(r"\[.*?\]|\s", "", os.environ.get(variable, "")).split(",")
-        keys = dict.fromkeys(entry.partition(":")[0] for entry in entries if entry)
-        if unneeded := [key for key in keys if not _is_honoured(key)]:
+        settings = dict(entry.partition(":")[::2] for entry in entries if entry)
+        if unneeded := [key for key, value in settings.items() if not _is_honoured(key, value)]:
             say_once(f"not needed with snugmem, and ignored: {', '.join(unneeded)} in {variable}")
 
 
-def _is_honoured(key: str) -> bool:
+def _is_honoured(key: str, value: str) -> bool:
     """The shim reads the fraction, and a capture always reuses the blocks that it safely can.
 
     Pinned memory stays with PyTorch's host allocator.
     """
-    honoured = ("per_process_memory_fraction", "graph_capture_record_stream_reuse")
-    return key in honoured or key.startswith("pinned_")
+    if key == "graph_capture_record_stream_reuse":
+        return value == "True"
+    return key == "per_process_memory_fraction" or key.startswith("pinned_")

@@ -130,3 +130,11 @@ def test_allocator_settings_are_honoured_or_reported_once(machine):
         "expandable_segments, roundup_power2_divisions in PYTORCH_CUDA_ALLOC_CONF",
     ]
     assert machine.job(code, LOCAL_RANK="1", **env).stderr == ""
+
+
+@pytest.mark.parametrize(("value", "times"), [("True", 0), ("False", 1)])
+def test_reuse_in_a_capture_cannot_be_turned_off_and_says_so(machine, value, times):
+    machine.add_torch()
+    key = "graph_capture_record_stream_reuse"
+    result = machine.job("import torch", PYTORCH_ALLOC_CONF=f"{key}:{value}")
+    assert result.stderr.count(f"ignored: {key}") == times

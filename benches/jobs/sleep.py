@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 import torch
+from bus import bus_rate
 from harness import GIB, print_header, print_row
 from torch import nn
 
@@ -24,19 +25,10 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def pinned_speeds() -> tuple[float, float]:
-    """The best of three plain copies of 2 GiB, to the host and back, in bytes a second."""
-    host = torch.empty(2 * GIB, dtype=torch.uint8, pin_memory=True)
-    device = torch.empty_like(host, device="cuda")
-    out = min(seconds(lambda: host.copy_(device, non_blocking=True)) for _ in range(3))
-    back = min(seconds(lambda: device.copy_(host, non_blocking=True)) for _ in range(3))
-    return 2 * GIB / out, 2 * GIB / back
-
-
 def main() -> int:
     snugmem.install()
     torch.set_grad_enabled(False)
-    speeds = pinned_speeds()
+    speeds = bus_rate(["out"]), bus_rate(["in"])
     with torch.device("cuda"):
         layers = [(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH)) for _ in range(LAYERS)]
         model = nn.Sequential(*(part for layer in layers for part in layer))

@@ -5,11 +5,12 @@ import contextlib
 import ctypes
 import sys
 from collections.abc import Iterator
+from math import inf
 from statistics import geometric_mean
 from typing import Any
 
 from harness import GIB, Worker, WorkerError, print_header, print_row
-from steps import warm_up
+from steps import rotated, warm_up
 
 JOBS = [
     "diffusion-sample",
@@ -25,6 +26,9 @@ JOBS = [
 PARTS = ["times", "results"]
 PINNED_GIB = [22, 12]
 """What the largest job needs on half its peak, with swap and with spill."""
+PASSES = 3
+"""With room and near the peak, one pass of a job varies by more than the allocators differ."""
+NEAR_PEAK = 0.9
 
 
 class Card:
@@ -52,15 +56,23 @@ class Card:
 
 
 def print_bus(plain: Worker) -> None:
-    rates = [plain.run(f"bus {it}")["rate"] for it in ("in", "out", "in out")]
+    rates = [plain.run(f"bus {it}")["rate"] / 1e9 for it in ("in", "out", "in out")]
     print("The bus moves {:.0f} GB/s in, {:.0f} out, and {:.0f} each way at once.\n".format(*rates))
 
 
+def seconds(one_pass: dict[str, Any]) -> float:
+    """A pass that ran out of memory never ends."""
+    return float(one_pass.get("seconds", inf))
+
+
 def time_with_room(plain: Worker, swap: Worker, job: str) -> tuple[dict[str, Any], float]:
-    """Print a job's row, and return PyTorch's better pass and swap's slowdown."""
-    passes = [worker.run(job) for worker in (plain, swap, swap, plain)]
-    room = min(passes[::3], key=lambda it: float(it["seconds"]))
-    slowdown = min(it["seconds"] for it in passes[1:3]) / room["seconds"]
+    """Print a job's row, and return PyTorch's best pass and swap's slowdown."""
+    passes: dict[Worker, list[dict[str, Any]]] = {plain: [], swap: []}
+    for turn in range(PASSES):
+        for worker in rotated([plain, swap], turn):
+            passes[worker].append(worker.run(job))
+    room = min(passes[plain], key=seconds)
+    slowdown = min(map(seconds, passes[swap])) / seconds(room)
     print_row([job, f"with room, {room['seconds']:.3f} s", f"{slowdown:.3f}", "", "", ""])
     return room, slowdown
 
@@ -70,11 +82,15 @@ def time_squeezed(
 ) -> float:
     """Print a job's row at one share of its peak, and return swap's slowdown."""
     _, swap, spill = workers
+    ours: dict[str, Any] = {}
+    peer: dict[str, Any] = {}
     with card.with_free(share * room["requested"]):
-        ours = swap.run(job)
-        # Spill is given as long as it takes to show that it is the slower.
-        peer = spill.ask(f"within {ours['seconds']} {job}")
-    slowdown: float = ours["seconds"] / room["seconds"]
+        for turn in range(PASSES if share >= NEAR_PEAK else 1):
+            ours = min(ours, swap.run(job), key=seconds)
+            # Spill is given as long as it takes to show that it is the slower.
+            if turn == 0 or seconds(peer) < 2 * seconds(ours):
+                peer = min(peer, spill.ask(f"within {seconds(ours)} {job}"), key=seconds)
+    slowdown = seconds(ours) / seconds(room)
     moved = [f"{ours[way] / GIB:.1f}" for way in ("fetched", "evicted")]
     size = f"{share} of {room['requested'] / GIB:.2f} GiB"
     print_row([job, size, f"{slowdown:.2f}", *moved, spill_cell(peer, room["seconds"])])

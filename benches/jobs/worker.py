@@ -13,6 +13,7 @@ import time
 from typing import Any
 
 import torch
+from bus import bus_rate
 
 import snugmem
 
@@ -90,22 +91,6 @@ def pin(gib: int) -> None:
     torch.cuda.set_per_process_memory_fraction(8 * 2**30 / torch.cuda.mem_get_info()[1])
     _ = [torch.zeros(2**30, dtype=torch.uint8, device="cuda") for _ in range(8 + gib)]
     torch.cuda.set_per_process_memory_fraction(1.0)
-
-
-def bus_rate(directions: list[str]) -> float:
-    """The GB/s that pinned copies move each way, while all of `directions` are busy."""
-    size, repeats, lanes = 2**28, 16, []
-    for direction in directions:
-        host = torch.zeros(size, dtype=torch.uint8, pin_memory=True)
-        ends = (host.cuda(), host) if direction == "in" else (host, host.cuda())
-        lanes.append((torch.cuda.Stream(), *ends))
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for stream, target, source in lanes * repeats:
-        with torch.cuda.stream(stream):
-            target.copy_(source, non_blocking=True)
-    torch.cuda.synchronize()
-    return size * repeats / (time.perf_counter() - start) / 1e9
 
 
 def one_pass(words: list[str]) -> dict[str, Any]:

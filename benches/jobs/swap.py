@@ -23,12 +23,14 @@ JOBS = [
     "llama-accumulate",
     "moe-train",
 ]
-PARTS = ["times", "results"]
+PARTS = ["room", "times", "results"]
 PINNED_GIB = [22, 12]
 """What the largest job needs on half its peak, with swap and with spill."""
 PASSES = 3
 """With room and near the peak, one pass of a job varies by more than the allocators differ."""
 NEAR_PEAK = 0.9
+Pass = dict[str, Any]
+"""A worker's answer. It is empty if there has been none."""
 
 
 class Card:
@@ -60,66 +62,77 @@ def print_bus(plain: Worker) -> None:
     print("The bus moves {:.0f} GB/s in, {:.0f} out, and {:.0f} each way at once.\n".format(*rates))
 
 
-def seconds(one_pass: dict[str, Any]) -> float:
-    """A pass that ran out of memory never ends."""
+def seconds(one_pass: Pass) -> float:
+    """One that ran out of memory never ends."""
     return float(one_pass.get("seconds", inf))
 
 
-def time_with_room(plain: Worker, swap: Worker, job: str) -> tuple[dict[str, Any], float]:
-    """Print a job's row, and return PyTorch's best pass and swap's slowdown."""
-    passes: dict[Worker, list[dict[str, Any]]] = {plain: [], swap: []}
-    for turn in range(PASSES):
-        for worker in rotated([plain, swap], turn):
-            passes[worker].append(worker.run(job))
-    room = min(passes[plain], key=seconds)
-    slowdown = min(map(seconds, passes[swap])) / seconds(room)
-    print_row([job, f"with room, {room['seconds']:.3f} s", f"{slowdown:.3f}", "", "", ""])
-    return room, slowdown
+def time_with_room(plain: Worker, swap: Worker, jobs: list[str]) -> None:
+    print_header(["Job", "Seconds", "Slowdown with swap and room"])
+    slowdowns = []
+    for job in jobs:
+        best = {plain: inf, swap: inf}
+        for turn in range(PASSES):
+            for worker in rotated([plain, swap], turn):
+                best[worker] = min(best[worker], seconds(worker.run(job)))
+        slowdowns.append(best[swap] / best[plain])
+        print_row([job, f"{best[plain]:.3f}", f"{slowdowns[-1]:.3f}"])
+    print_row(["Geometric mean", "", f"{geometric_mean(slowdowns):.3f}"])
+    print()
 
 
-def time_squeezed(
-    card: Card, workers: list[Worker], job: str, room: dict[str, Any], share: float
-) -> float:
-    """Print a job's row at one share of its peak, and return swap's slowdown."""
-    _, swap, spill = workers
-    ours: dict[str, Any] = {}
-    peer: dict[str, Any] = {}
-    with card.with_free(share * room["requested"]):
-        for turn in range(PASSES if share >= NEAR_PEAK else 1):
-            ours = min(ours, swap.run(job), key=seconds)
-            # Spill is given as long as it takes to show that it is the slower.
-            if turn == 0 or seconds(peer) < 2 * seconds(ours):
-                peer = min(peer, spill.ask(f"within {seconds(ours)} {job}"), key=seconds)
-    slowdown = seconds(ours) / seconds(room)
-    moved = [f"{ours[way] / GIB:.1f}" for way in ("fetched", "evicted")]
-    size = f"{share} of {room['requested'] / GIB:.2f} GiB"
-    print_row([job, size, f"{slowdown:.2f}", *moved, spill_cell(peer, room["seconds"])])
-    return slowdown
+def race(swap: Worker, spill: Worker | None, job: str, passes: int) -> tuple[Pass, Pass]:
+    """The best pass of each. Spill gets as long as it takes to show that it is the slower."""
+    ours: Pass = {}
+    peer: Pass = {}
+    for _ in range(passes):
+        ours = min(swap.run(job), ours, key=seconds)
+        if spill and not is_outrun(peer, ours):
+            peer = min(spill.ask(f"within {seconds(ours)} {job}"), peer, key=seconds)
+    return ours, peer
 
 
-def spill_cell(peer: dict[str, Any], with_room: float) -> str:
+def is_outrun(peer: Pass, ours: Pass) -> bool:
+    return bool(peer) and seconds(peer) > 2 * seconds(ours)
+
+
+def time_squeezed(card: Card, workers: list[Worker], job: str, shares: list[float]) -> list[float]:
+    """Print a job's rows, and return swap's slowdown at each share of its peak."""
+    (plain, swap, spill), races = workers, list[tuple[Pass, Pass]]()
+    before = plain.run(job)
+    for share in shares:
+        is_decided = any(is_outrun(peer, ours) for ours, peer in races)
+        with card.with_free(share * before["requested"]):
+            passes = PASSES if share >= NEAR_PEAK else 1
+            races.append(race(swap, None if is_decided else spill, job, passes))
+    # A host's speed drifts from minute to minute, so the time with room is taken on both sides.
+    room = min(seconds(before), seconds(plain.run(job)))
+    for share, (ours, peer) in zip(shares, races, strict=True):
+        size = f"{share} of {before['requested'] / GIB:.2f} GiB"
+        moved = [f"{ours[way] / GIB:.1f}" for way in ("fetched", "evicted")]
+        times = [f"{room:.3f}", f"{seconds(ours) / room:.3f}", spill_cell(peer, room)]
+        print_row([job, size, *times, *moved])
+    return [seconds(ours) / room for ours, _ in races]
+
+
+def spill_cell(peer: Pass, with_room: float) -> str:
     if "seconds" not in peer:
-        return "out of memory"
-    return f"{'over ' * peer['was_cut']}{peer['seconds'] / with_room:.2f}"
+        return "out of memory" if peer else "not run"
+    return f"{'over ' * peer['was_cut']}{peer['seconds'] / with_room:.3f}"
 
 
 def time_jobs(card: Card, workers: list[Worker], jobs: list[str], shares: list[float]) -> None:
-    print_header(["Job", "Card", "Slowdown", "GiB in", "GiB out", "With spill"])
-    # These come first, because a pool that has been short goes on planning.
-    rooms = [time_with_room(workers[0], workers[1], job) for job in jobs]
+    print_bus(workers[0])
     for worker, gib in zip(workers[1:], PINNED_GIB, strict=True):
         worker.run(f"pin {gib}")
-    rows = [
-        [slowdown, *(time_squeezed(card, workers, job, room, share) for share in shares)]
-        for job, (room, slowdown) in zip(jobs, rooms, strict=True)
-    ]
-    for name, column in zip(["with room", *shares], zip(*rows, strict=True), strict=True):
-        print_row(["Geometric mean", str(name), f"{geometric_mean(column):.3f}", "", "", ""])
+    print_header(["Job", "Card", "With room, s", "Swap", "Spill", "GiB in", "GiB out"])
+    rows = [time_squeezed(card, workers, job, shares) for job in jobs]
+    for share, column in zip(shares, zip(*rows, strict=True), strict=True):
+        print_row(["Geometric mean", str(share), "", f"{geometric_mean(column):.3f}", "", "", ""])
+    print()
 
 
-def compare_job(
-    card: Card, swap: Worker, job: str, reference: dict[str, Any], shares: list[float]
-) -> int:
+def compare_job(card: Card, swap: Worker, job: str, reference: Pass, shares: list[float]) -> int:
     """Print a job's row, and return how many of its outputs differ from those with room."""
     counts = []
     for share in shares:
@@ -136,19 +149,21 @@ def main() -> None:
     parser.add_argument("--shares", nargs="+", type=float, default=[0.9, 0.75, 0.5])
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
-    card, jobs, shares = Card(), options.jobs, options.shares
+    card, jobs, shares = Card(), options.jobs, sorted(options.shares, reverse=True)
     with contextlib.ExitStack() as stack:
         plain, swap = Worker("default"), Worker("snugmem", swap="32GiB")
         workers = [plain, swap, Worker("snugmem", spill="32GiB")]
         for worker in workers:
             stack.callback(worker.stop)
             worker.read()
-        if "times" in options.parts:
-            print_bus(plain)
+        if {"room", "times"} & set(options.parts):
             warm_up(workers, jobs)
+        # This comes first, because a pool that has been short goes on planning.
+        if "room" in options.parts:
+            time_with_room(plain, swap, jobs)
+        if "times" in options.parts:
             time_jobs(card, workers, jobs, shares)
         if "results" in options.parts:
-            print()
             print_header(["Job", "Outputs", *(f"That differ at {it}" for it in shares)])
             differing = 0
             for job in jobs:

@@ -16,7 +16,7 @@ NAMES = {
 WIDTH, LEFT, ROW, TOP = 800, 215, 34, 62
 PIXELS_PER_PERCENT, MOST_PERCENT = 6, 65
 # The swap chart has time on a log scale, from 1 at its bottom.
-SWAP_LEFT, SWAP_RIGHT, SWAP_BOTTOM, SWAP_HEIGHT, MOST_TIME = 60, 590, 330, 285, 6.5
+SWAP_LEFT, SWAP_RIGHT, SWAP_BOTTOM, SWAP_HEIGHT, MOST_TIME = 60, 590, 330, 285, 5
 LABEL_HEIGHT = 15
 STYLE = """
 text { font: 13px system-ui, sans-serif; fill: #1f2328 }
@@ -36,7 +36,7 @@ def read_table(section: str) -> list[dict[str, str]]:
     """The rows of the section's first table."""
     text = (DOCS / "performance.md").read_text().partition(f"## {section}\n")[2]
     table = next(part for part in text.split("\n\n") if part.startswith("|"))
-    header, _, *rows = ([it.strip(" *`") for it in row.split("|")] for row in table.splitlines())
+    header, _, *rows = ([it.strip(" *`‡") for it in row.split("|")] for row in table.splitlines())
     return [dict(zip(header, row, strict=True)) for row in rows]
 
 
@@ -96,7 +96,7 @@ def draw_swap() -> None:
     *rows, _means = read_table("Swap")
     shares = {float(it.removeprefix("At ")): it for it in rows[0] if it.startswith("At ")}
     parts = []
-    for time in (1, 1.5, 2, 3, 5):
+    for time in (1, 1.5, 2, 3, 4):
         y = point(1, time)[1]
         parts.append(f'<line x1="{SWAP_LEFT}" x2="{SWAP_RIGHT}" y1="{y}" y2="{y}"/>')
         parts.append(f'<text class="note" x="20" y="{y + 4}">{time}&#215;</text>')
@@ -115,7 +115,7 @@ def draw_swap() -> None:
         f'<text class="note" x="{SWAP_LEFT}" y="{SWAP_BOTTOM + 44}">'
         "The card's size, as a share of the job's live peak</text>"
     )
-    title = "Time with swap, on an NVIDIA H100"
+    title = "Time with swap, on an NVIDIA H200"
     save("swap.svg", title, SWAP_BOTTOM + 58, parts)
 
 

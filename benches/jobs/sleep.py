@@ -4,25 +4,15 @@ Exits with status 1 if the outputs differ in any bit.
 """
 
 import sys
-import time
-from collections.abc import Callable
 
 import torch
-from bus import bus_rate
+from bus import bus_rate, seconds
 from harness import GIB, print_header, print_row
 from torch import nn
 
 import snugmem
 
 WIDTH, LAYERS, CYCLES = 8192, 40, 4
-
-
-def seconds(work: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
 
 
 def main() -> int:

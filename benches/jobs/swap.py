@@ -10,7 +10,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from harness import GIB, Worker, WorkerError, print_header, print_row
-from steps import rotated, warm_up
+from steps import time_in_turns, warm_up
 
 JOBS = [
     "diffusion-sample",
@@ -71,12 +71,10 @@ def time_with_room(plain: Worker, swap: Worker, jobs: list[str]) -> None:
     print_header(["Job", "Seconds", "Slowdown with swap and room"])
     slowdowns = []
     for job in jobs:
-        best = {plain: inf, swap: inf}
-        for turn in range(PASSES):
-            for worker in rotated([plain, swap], turn):
-                best[worker] = min(best[worker], seconds(worker.run(job)))
-        slowdowns.append(best[swap] / best[plain])
-        print_row([job, f"{best[plain]:.3f}", f"{slowdowns[-1]:.3f}"])
+        passes = time_in_turns([plain, swap], job, PASSES)
+        room, ours = (min(map(seconds, passes[it.allocator])) for it in (plain, swap))
+        slowdowns.append(ours / room)
+        print_row([job, f"{room:.3f}", f"{slowdowns[-1]:.3f}"])
     print_row(["Geometric mean", "", f"{geometric_mean(slowdowns):.3f}"])
     print()
 
